@@ -100,14 +100,17 @@ class Access:
         if self._location != ":memory:":
             self.db.close()
 
-    def wait(self, run: str, look: Callable[[bool], T | None], seconds: float | None) -> T | None:
-        """What `look` finds, once it finds something. None after `seconds`. `look` is told if it is the first."""
+    def wait(self, run: str, look: Callable[[bool], T | None], seconds: float | None, events: bool = False) -> T | None:
+        """What `look` finds, once it finds something. None after `seconds`.
+
+        `look` is told if it is the first. With `events`, it looks after each event of the run too.
+        """
         check_may_block(run)
         longest = SIGNAL_SECONDS if threading.current_thread() is threading.main_thread() else math.inf
         patience = _Patience(self, seconds)
         bell: SimpleQueue[None] = SimpleQueue()
         ring = partial(bell.put, None)
-        self.watchers.add(run, ring)
+        self.watchers.add(run, ring, events)
         try:
             while (found := patience.look(look)) is None and (pause := patience.pause()) is not None:
                 with contextlib.suppress(Empty):
@@ -119,7 +122,12 @@ class Access:
             self.watchers.remove(run, ring)
 
     async def await_(
-        self, run: str, look: Callable[[bool], T | None], seconds: float | None, glance: Glance[T] | None = None
+        self,
+        run: str,
+        look: Callable[[bool], T | None],
+        seconds: float | None,
+        events: bool = False,
+        glance: Glance[T] | None = None,
     ) -> T | None:
         """`wait`, for an event loop. `glance` is `look` without the store, which spares it a thread where it can."""
         import asyncio
@@ -134,7 +142,7 @@ class Access:
             return await asyncio.to_thread(patience.look, look)
 
         patience = _Patience(self, seconds)
-        self.watchers.add(run, ring)
+        self.watchers.add(run, ring, events)
         try:
             while (found := await find()) is None:
                 if (pause := patience.pause()) is None:

@@ -22,26 +22,25 @@ CURRENT: ContextVar["Attempt | None"] = ContextVar("bide_call", default=None)
 
 
 class Attempt(Work):
-    __slots__ = ("began", "call", "data", "error", "given_up", "isolated", "number", "passes", "reconciling", "span")
+    __slots__ = ("began", "call", "data", "error", "given_up", "span")
+    number = 1
+    reconciling = False
+    passes: tuple[Pass, ...] = ()
+    span: Any
+    """Set as it begins, if the worker makes spans."""
 
-    def __init__(self, call: "Call", fn: Callable[..., Any], reconciling: bool = False) -> None:
+    def __init__(self, call: "Call", fn: Callable[..., Any]) -> None:
         context = call.context.copy()
         context.run(CURRENT.set, self)
         Work.__init__(self, fn, call.args, call.kwargs, context)
         self.call = call
-        self.number = call.failures + 1
-        self.reconciling = reconciling
-        self.isolated = False
         self.given_up = False
-        self.passes: tuple[Pass, ...] = ()
         self.began = 0.0
-        self.span: Any = None
         self.data = b""
         self.error: BaseException | None = None
 
     def begin(self) -> bool:
-        call = self.call
-        run = call.run
+        run = self.call.run
         worker = run.worker
         if (worker.holding or run.tree.cancelling or worker.shared) and worker.holds_back(run.tree):
             worker.loop.post(worker.hold, self)
@@ -51,8 +50,6 @@ class Attempt(Work):
         self.began = run.clock.now()
         if worker.spans is not None:
             self.span = worker.spans.begin_attempt(self)
-        if call.step is not None and call.watches_start():
-            worker.loop.post(call.began, self)
         return True
 
     def finish(self, value: Any, error: BaseException | None) -> None:

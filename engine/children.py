@@ -121,10 +121,10 @@ class Child(Operation, RunFuture[Any]):
                 run.worker.admission.relay_cancel(run.tree)
             run.worker.send(self.id, Entry(CANCEL, 0, run.clock.now()))
 
-    def suspend(self, task: "Task", timer: Operation | None) -> None:
+    def park(self, task: "Task", timer: Operation | None) -> None:
         run = self.run
         wait = _Await(await_sub_agent, (task, self, timer), {}, _NO_CONTEXT)
-        run.worker.boundary.execute(wait, 0, run.tree.share)
+        run.worker.boundary.execute(wait, 0, run.tree)
         if wait.error is not None:
             raise wait.error
 
@@ -151,7 +151,7 @@ class AwaitSubAgent(ContinuationNative):
     __slots__ = ()
 
     def __call__(self, task: "Task", child: Child, timer: Operation | None) -> None:
-        child.run.park(task, child, timer)
+        Operation.park(child, task, timer)
 
 
 await_sub_agent = AwaitSubAgent()

@@ -35,6 +35,8 @@ class Commits:
         self._states: dict[str, Row] = {}
         self.news: list[str] = []
         """The runs whose waiters the next commit wakes."""
+        self._logs: list[str] = []
+        """Those for which it only has events."""
         self._cells: list[tuple[str, Cell, bytes | None]] = []
         self._blocked = False
 
@@ -156,7 +158,7 @@ class Commits:
             self._worker.spans.flush(stored=False)
         for _, cell, _ in self._cells:
             cell.tracked = False
-        for pending in (self.trees, self._states, self.news, self._cells):
+        for pending in (self.trees, self._states, self.news, self._logs, self._cells):
             pending.clear()
         tickets, self.tickets = self.tickets, []
         return tickets
@@ -202,7 +204,7 @@ class Commits:
             if tree.top == tree.root:
                 tree.offset += end - start
                 worker.batch.events.append((tree.root, tree.offset, page))
-                self.news.append(tree.root)
+                self._logs.append(tree.root)
             else:
                 worker.send(tree.top, Entry(EVENTS, 0, 0.0, page))
             start = end
@@ -222,8 +224,9 @@ class Commits:
                 ticket.conflicts = conflicts_among(rows, receipt.conflicts)
                 worker.answer(ticket)
             self.tickets.clear()
-        if self._blocked or self.news:
+        if self._blocked or self.news or self._logs:
             # Anyone may be waiting on an ancestor of a blocked run.
-            worker.watchers.ring(None if self._blocked else self.news)
+            worker.watchers.ring(None if self._blocked else self.news, self._logs)
             self._blocked = False
             self.news.clear()
+            self._logs.clear()

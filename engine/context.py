@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, 
 from contextlib import contextmanager
 from contextvars import copy_context
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import FunctionType, MappingProxyType
 from typing import (
     TYPE_CHECKING,
@@ -26,6 +26,7 @@ from uuid import UUID
 from msgspec.structs import replace
 
 from ..durable import codec, fingerprint
+from ..durable.lookup import short_name
 from ..durable.records import DONE, PATCH, SIGNAL, Entry
 from . import checks, logs
 from .arguments import summarize
@@ -38,6 +39,7 @@ from .futures import Future, Outcome, RunFuture
 from .groups import Group, lazy_map
 from .guarded import GuardedCall
 from .keyed import NoMemory, Transcript
+from .stepcalls import StepCall
 from .steps import Step
 from .tree import check_event_kind
 from .waits import Receive, RemoteTally, Sleep
@@ -346,27 +348,37 @@ class Context:
 
 
 def make_call(run: "Execution", fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    step: Step[..., Any] | None = None
-    if fn.__class__ is not FunctionType:
-        if fn.__class__ is partial and fn.func.__class__ is Step:
-            fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
-        step = _step_of(fn)
-        fn = fingerprint.freeze(fn if step is None else step.fn)
-    name = fingerprint.name_of(fn) if step is None else step.name
-    digest, text = 0, ""
-    if step is None or step.check_arguments:
+    if fn.__class__ is FunctionType:
+        name = _function_call(fn.__qualname__)
+    elif isinstance(fn, Step):
+        return _call_step(run, cast("Step[..., Any]", fn), args, kwargs)
+    elif fn.__class__ is partial and fn.func.__class__ is Step:
+        return _call_step(run, fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
+    else:
+        _check_callable(fn)
+        fn = fingerprint.freeze(fn)
+        name = f"call {fingerprint.name_of(fn)}"
+    digest, args, kwargs = fingerprint.capture(fn, args, kwargs)
+    return Call(run, name, digest, summarize(args, kwargs), run.worker.stand_in(fn, None), args, kwargs)
+
+
+@lru_cache(maxsize=4096)
+def _function_call(qualname: str) -> str:
+    return f"call {short_name(qualname)}"
+
+
+def _call_step(run: "Execution", step: "Step[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    fn, digest, text = fingerprint.freeze(step.fn), 0, ""
+    if step.check_arguments:
         digest, args, kwargs = fingerprint.capture(fn, args, kwargs)
         text = summarize(args, kwargs)
-    kind = GuardedCall if step is not None and step.guarded else Call
-    return kind(run, f"call {name}", digest, text, step, run.worker.stand_in(fn, step), args, kwargs)
+    kind = GuardedCall if step.guarded else StepCall
+    return kind(step, run, f"call {step.name}", digest, text, run.worker.stand_in(fn, step), args, kwargs)
 
 
-def _step_of(fn: object) -> "Step[..., Any] | None":
-    if isinstance(fn, Step):
-        return cast("Step[..., Any]", fn)
+def _check_callable(fn: object) -> None:
     if isinstance(fn, Definition):
         raise WrongType(f"{fn.name} is an agent. Start it with ctx.submit({fn.name}, ...).")
     if not callable(fn):
         given = summarize((fn,), {})
         raise WrongType(f"A call needs a callable, not {given}. Write ctx.call(fn, x), not ctx.call(fn(x)).")
-    return None

@@ -62,7 +62,7 @@ class Events(Generic[R_co]):
                 self._keep(self._access.read(self._fetch))
                 continue
             self._top = self._top or self._access.read(summary_of, self.run.id).top
-            self._keep(self._access.wait(self._top, self._look, None))
+            self._keep(self._access.wait(self._top, self._look, None, events=True))
         return self._pop()
 
     async def __anext__(self) -> RunEvent:
@@ -72,7 +72,7 @@ class Events(Generic[R_co]):
             if self._over:
                 raise StopAsyncIteration
             self._top = self._top or (await asyncio.to_thread(self._access.read, summary_of, self.run.id)).top
-            self._keep(await self._access.await_(self._top, self._look, None))
+            self._keep(await self._access.await_(self._top, self._look, None, events=True))
         return self._pop()
 
     def _look(self, _first: bool) -> "_Found | None":

@@ -103,8 +103,8 @@ class Execution(Journal):
         self.loaded_length = self.length
         self.now = replay.began or self.now
         self.row.started = replay.timed_from or self.row.started
-        for step in replay.steps:
-            self._queue(step)
+        self.steps += replay.steps
+        self.expect_cancels(sum(step.kind == CANCEL for step in replay.steps))
         replay.steps = []
 
     def hold_key(self, state: KeyState) -> None:
@@ -115,15 +115,15 @@ class Execution(Journal):
     def advance(self) -> None:
         """Runs until there is nothing to do, or the worker's budget is spent."""
         worker, ready, steps = self.worker, self.ready, self.steps
-        while self.halted is None and self.ending is None:
-            if self.tasks and not ready and not steps and self.live:
-                break
+        while not self.unwinding and (ready or steps or not (self.tasks and self.live)):
             if worker.budget <= 0:
                 worker.runnable.append(self)
                 return
             worker.budget -= 1
             if ready:
                 self.resume(ready.popleft())
+            elif steps and self.tasks:
+                self._apply(steps.popleft())
             elif not self.begun:
                 self._begin()
             elif not self.tasks and self._wind_down():
@@ -198,8 +198,7 @@ class Execution(Journal):
             if self.cancel is None or not step.name:
                 self.cancel = step
             self._stop(self.point())
-            self.cancels -= 1
-            self.tree.cancelling -= 1
+            self.expect_cancels(-1)
             # A waiter has passed over blocked runs that this cancel might reach.
             self.worker.commits.news += (self.id, self.tree.top)
 
@@ -412,10 +411,11 @@ class Execution(Journal):
         self.unwinding = True
         if self._timer is not None:
             self.worker.timers.cancel(self._timer)
-        self.tree.cancelling -= self.cancels
-        self.cancels = 0
-        for operation in list(self.open.values()):
-            operation.release()
+        if self.cancels:
+            self.expect_cancels(-self.cancels)
+        if self.open:
+            for operation in list(self.open.values()):
+                operation.release()
 
     def forget(self) -> None:
         """Ends what is left of the actions, and breaks the cycles that would wait for the collector."""

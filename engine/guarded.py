@@ -1,35 +1,36 @@
 """Calls that must not happen twice, and finding out what became of one that was cut short."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..durable import failures
-from ..durable.records import CLEAR, ERROR, OK, PENDING, RETRY, WITHDRAWN, WRITTEN
+from ..durable.records import CLEAR, ERROR, OK, PENDING, RETRY, WITHDRAWN
 from ..mailbox import is_async, is_native
 from .attempts import Attempt
-from .calls import Call
 from .errors import Failed, NotExecuted, is_fault
 from .gates import Gate, leave
 from .reasons import SETTLE_IT, show
+from .stepcalls import StepAttempt, StepCall
 from .steps import Step
+
+if TYPE_CHECKING:
+    from .execution import Execution
 
 RECONCILER_ATTEMPTS = 4
 RECONCILER_BACKOFF_SECONDS = 0.25
 
 
-class GuardedCall(Call):
+class GuardedCall(StepCall):
     """A call that is recorded as pending first, and is never started again while its effect is in doubt."""
 
     __slots__ = ("asked", "last_error", "tried")
-    step: "Step[..., Any]"  # pyright: ignore[reportIncompatibleVariableOverride]
 
-    def launch(self) -> None:
+    def __init__(self, step: "Step[..., Any]", run: "Execution", *call: Any) -> None:
         self.asked = 0
         self.tried = False
         self.last_error = b""
         """Set when the final attempt was interrupted: what the call fails with, if that had no effect."""
-        super().launch()
+        super().__init__(step, run, *call)
 
     def holds_off_cancel(self) -> bool:
         return not self.order or self.kind != WITHDRAWN
@@ -43,14 +44,12 @@ class GuardedCall(Call):
             if attempt.reconciling or not attempt.take():
                 return
             self.attempt = None
-            self.run.worker.attempts.discard(attempt)
             self.withdrew(attempt)
         elif self.busy and not self.passes:
             # Its outcome is on its way, or it follows an attempt of an earlier engine.
             return
         self.give_up()
-        self.deadline = None
-        self.proceed()
+        self.unpause()
 
     def withdrew(self, attempt: Attempt) -> None:
         super().withdrew(attempt)
@@ -58,27 +57,23 @@ class GuardedCall(Call):
         if not attempt.reconciling:
             self.note(CLEAR)
 
-    def proceed(self) -> None:
+    def seek_attempt(self) -> None:
+        if self.cancelling:
+            self.conclude(WITHDRAWN, b"")
+        else:
+            super().seek_attempt()
+
+    def clear_doubt(self) -> None:
         worker = self.run.worker
-        if self.notes and self.notes[-1].kind == WRITTEN:
-            self.take_written()
-            return
-        if not self.in_doubt():
-            if self.cancelling:
-                self.set_busy(True)
-                self.conclude(WITHDRAWN, b"")
-            else:
-                super().proceed()
-            return
         self.set_busy(True)
         if worker.living.follow(self.idempotency_key, partial(worker.loop.post, self._outlived)):
             return
         if self.step.reconciler is None:
             self.stick(f"{self} runs at most once, and was cut short with its outcome unknown. {SETTLE_IT}")
         elif self.run.reconcile_after > self.run.clock.now() and self._inherited():
-            self.pause(self.run.reconcile_after, self.proceed)
+            self.pause(self.run.reconcile_after)
         else:
-            self.dispatch(worker.stand_in(self.step.reconciler, None), reconciling=True)
+            self.dispatch(StepAttempt(self, worker.stand_in(self.step.reconciler, None), reconciling=True))
 
     def _inherited(self) -> bool:
         """Whether an earlier worker began the attempt in doubt and never saw it end, so that it may still live."""
@@ -123,24 +118,25 @@ class GuardedCall(Call):
         elif attempt.given_up and is_fault(error):
             self._interrupted(self.timeout_error())
         elif attempt.given_up:
-            self.failed(self.timeout_error())
+            self.time_out()
         else:
             super().raised(attempt, error)
 
     def _interrupted(self, error: Exception) -> None:
         """The attempt was killed or cancelled, so its error says nothing of its effect."""
+        data = failures.encode_error(error)
         if self.pause_after(error) is None:
-            self.last_error = failures.encode_error(error)
+            self.last_error = data
             self.proceed()
         else:
-            self.failed(error)
+            self.failed(error, data)
 
-    def pause(self, until: float, then: Callable[[], None]) -> None:
+    def pause(self, until: float) -> None:
         backing_off = bool(self.notes) and self.notes[-1].kind == RETRY and self.notes[-1].time == until
         if self.cancelling and backing_off:
-            then()
+            self.proceed()
         else:
-            super().pause(until, then)
+            super().pause(until)
 
     def _answered(self, attempt: Attempt, answer: BaseException) -> None:
         if isinstance(answer, NotExecuted):
@@ -158,7 +154,7 @@ class GuardedCall(Call):
     def _reconciler_erred(self, error: BaseException) -> None:
         self.asked += 1
         if self.asked < RECONCILER_ATTEMPTS and not is_fault(error):
-            self.pause(self.run.clock.now() + RECONCILER_BACKOFF_SECONDS * 2 ** (self.asked - 1), self.proceed)
+            self.pause(self.run.clock.now() + RECONCILER_BACKOFF_SECONDS * 2 ** (self.asked - 1))
         else:
             self.asked = 0
             self.stick(f"the reconciler of {self} keeps raising {show(error)}. {SETTLE_IT}")

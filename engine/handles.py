@@ -106,7 +106,7 @@ class Run(Generic[R_co]):
         known = self._cell and self._cell.result
         if known:
             return self._unpack(("succeeded", known))
-        return self._unpack(await self._access.await_(self.id, self._look, seconds, self._glance))
+        return self._unpack(await self._access.await_(self.id, self._look, seconds, glance=self._glance))
 
     def _glance(self, first: bool) -> Ending | None:
         cell = self._cell

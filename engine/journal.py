@@ -7,7 +7,7 @@ from collections import deque
 from contextvars import Context
 from typing import TYPE_CHECKING
 
-from ..durable.records import CANCEL, UNKNOWN, Entry
+from ..durable.records import UNKNOWN, Entry
 from ..durable.replay import Replay, describe
 from . import reasons
 from .calls import Call
@@ -55,15 +55,14 @@ class Journal(Scheduler):
     def deliver(self, step: Entry) -> None:
         """Records a step, which fixes its place in every race. The actions act on it in their turn."""
         self.record(step)
-        self._queue(step)
+        self.steps.append(step)
         self.progressed = True
         self.schedule()
 
-    def _queue(self, step: Entry) -> None:
-        self.steps.append(step)
-        if step.kind == CANCEL:
-            self.cancels += 1
-            self.tree.cancelling += 1
+    def expect_cancels(self, count: int) -> None:
+        """Counts cancels among the steps, which hold back the tree's calls until the actions have heard them."""
+        self.cancels += count
+        self.tree.cancelling += count
 
     def schedule(self) -> None:
         if not self.scheduled:

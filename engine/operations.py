@@ -8,7 +8,7 @@ from ..durable.records import CLOSED, ERROR, OK, SEEN, WITHDRAWN, Entry
 from ..durable.replay import describe, has, outcome_of
 from . import checks
 from .checks import Duration
-from .errors import CallCancelled, WaitTimeout, WrongPlace
+from .errors import CallCancelled, Unwind, WaitTimeout, WrongPlace
 from .futures import Future, Outcome
 
 if TYPE_CHECKING:
@@ -51,6 +51,10 @@ class Operation(Future[Any]):
     """Whether it leaves an entry as soon as it is made."""
     lingers = True
     """Whether its run's end waits for it."""
+    data: bytes
+    """Set once it has settled."""
+    point: tuple[int, int]
+    """Set on a failure or a timeout: where a retry of the run goes on from, if this is what failed it."""
 
     def __init__(self, run: "Execution", name: str, digest: int = 0, text: str = "") -> None:
         """Numbers the operation and matches it against the journal. May suspend."""
@@ -64,11 +68,7 @@ class Operation(Future[Any]):
         self.order = 0
         """Its place among the run's settled operations; 0 until it settles."""
         self.kind = OK
-        self.data = b""
         self.value = UNREAD
-        self.polls: tuple[int, int] = (0, 0)
-        self.point: tuple[int, int] = (0, 0)
-        """Where a retry of the run goes on from, if this one's failure is what failed it."""
         self.watchers: list[Watcher] = []
         self.cancelling = self.excused = self.forsaken = False
         self.notes = NO_NOTES
@@ -98,8 +98,26 @@ class Operation(Future[Any]):
         """Whether a wait for it returns even though the run is stopping."""
         return False
 
-    def suspend(self, task: "Task", timer: "Operation | None") -> None:
-        self.run.park(task, self, timer)
+    def park(self, task: "Task", timer: "Operation | None") -> None:
+        """Suspends the running task until this or the timer settles, or the run stops. Raises Unwind."""
+        task.parked = self
+        task.refusals = 0
+        watchers = self.watchers
+        watchers.append(task)
+        if timer is None:
+            task.continuation.suspend()
+        else:
+            timer.watchers.append(task)
+            task.continuation.suspend()
+            if task in timer.watchers:
+                timer.watchers.remove(task)
+        if watchers and task in watchers:
+            watchers.remove(task)
+        if task.errand is not None:
+            errand, task.errand = task.errand, None
+            errand()
+        if self.run.unwinding:
+            self.run.refuse(task, Unwind())
 
     def note(self, kind: int, data: bytes = b"", time: float = 0, since: float = 0) -> None:
         run = self.run
@@ -126,8 +144,9 @@ class Operation(Future[Any]):
     def settle(self, kind: int, data: bytes) -> None:
         run = self.run
         del run.open[self.op]
-        run.settled += 1
-        self.order, self.kind, self.data = run.settled, kind, data
+        self.order = run.settled = run.settled + 1
+        self.kind = kind
+        self.data = data
         self.release()
         if kind == ERROR and self.op > 0:
             run.note_failure(self)
@@ -199,8 +218,8 @@ class Operation(Future[Any]):
         run.enter()
         if not self.order:
             # Nothing settles while the action runs, so such a loop would hold the mailbox for ever.
-            since, count = self.polls if self.polls[0] == run.settled else (run.settled, 0)
-            self.polls = since, count + 1
+            since, count = getattr(self, "polls", (0, 0))
+            self.polls = run.settled, (count := count + 1 if since == run.settled else 1)
             if count > MOST_POLLS:
                 raise WrongPlace(f"A loop on done() never ends: {self} finishes only during a wait. Use wait().")
         return self.order > 0

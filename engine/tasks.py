@@ -86,7 +86,6 @@ class Scheduler:
         loop = self.worker.loop
         self.task = task
         loop.activity = self
-        loop.activities += 1
         task.continuation.resume()
         self.task = loop.activity = None
 
@@ -100,7 +99,7 @@ class Scheduler:
         if task is None or task.continuation is not current_continuation():
             raise self._misuse()
         if self.unwinding:
-            self._refuse(task, Unwind())
+            self.refuse(task, Unwind())
         return task
 
     def _misuse(self) -> BaseException:
@@ -118,7 +117,7 @@ class Scheduler:
             "them. Return a value to the action, or start a job with ctx.submit; a call has current_call()."
         )
 
-    def _refuse(self, task: Task, signal: BaseException) -> NoReturn:
+    def refuse(self, task: Task, signal: BaseException) -> NoReturn:
         task.refusals += 1
         if task.refusals > MOST_REFUSALS:
             # It would spin for ever, and take every other run with it.
@@ -143,7 +142,7 @@ class Scheduler:
         """Like `breathe`, and refuses new work once the run is stopping."""
         task = self.breathe()
         if self.stopping and not task.shields:
-            self._refuse(task, Cancelled())
+            self.refuse(task, Cancelled())
         try:
             sys._getframe(SPARE_FRAMES)  # pyright: ignore[reportPrivateUsage]
         except ValueError:
@@ -157,7 +156,7 @@ class Scheduler:
         task = self.enter()
         while True:
             if self.stopping and not task.shields and not operation.holds_off_cancel():
-                self._refuse(task, Cancelled())
+                self.refuse(task, Cancelled())
             if operation.order:
                 return True
             if timer is not None and timer.order:
@@ -165,28 +164,10 @@ class Scheduler:
                     self.timed_out(timer)
                     return False
                 timer = None
-            operation.suspend(task, timer)
+            operation.park(task, timer)
 
     def timed_out(self, timer: Operation) -> None:
         raise NotImplementedError
-
-    def park(self, task: Task, operation: Operation, timer: Operation | None) -> None:
-        """Suspends the running task until either settles or the run stops. Raises Unwind."""
-        task.parked = operation
-        task.refusals = 0
-        operation.watchers.append(task)
-        if timer is not None:
-            timer.watchers.append(task)
-        task.continuation.suspend()
-        if operation.watchers and task in operation.watchers:
-            operation.watchers.remove(task)
-        if timer is not None and task in timer.watchers:
-            timer.watchers.remove(task)
-        if task.errand is not None:
-            errand, task.errand = task.errand, None
-            errand()
-        if self.unwinding:
-            self._refuse(task, Unwind())
 
     def run_errand(
         self, task: Task | None, call: Operation, body: Callable[[], None], scope: tuple[int, ...], shield: bool

@@ -20,7 +20,7 @@ def check_event_kind(kind: str) -> None:
         raise InvalidArgument(f"Only the engine makes events of the kind {kind!r}. Choose another.")
 
 
-class Tree:
+class Tree(Share):
     __slots__ = (
         "cancelling",
         "cell",
@@ -31,7 +31,6 @@ class Tree:
         "loaded",
         "offset",
         "root",
-        "share",
         "tallied",
         "tallies",
         "top",
@@ -43,7 +42,7 @@ class Tree:
         self.context = context
         """The submitter's context variables."""
         self.changed = changed
-        self.share = Share()
+        self.rank = 0
         self.loaded = 0
         self.cancelling = 0
         """How many of its runs have a cancel that they have yet to act on."""

@@ -35,15 +35,16 @@ class Watchers:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._bells: dict[str, list[Callable[[], object]]] = {}
+        self._bells: dict[str, dict[Callable[[], object], bool]] = {}
 
-    def add(self, run: str, bell: Callable[[], object]) -> None:
+    def add(self, run: str, bell: Callable[[], object], events: bool = False) -> None:
+        """With `events`, it rings for each addition to the run's log too."""
         with self._lock:
-            self._bells.setdefault(run, []).append(bell)
+            self._bells.setdefault(run, {})[bell] = events
 
     def remove(self, run: str, bell: Callable[[], object]) -> None:
         with self._lock:
-            self._bells[run].remove(bell)
+            del self._bells[run][bell]
             if not self._bells[run]:
                 del self._bells[run]
 
@@ -51,11 +52,12 @@ class Watchers:
         with self._lock:
             return [run for run in self._bells if run]
 
-    def ring(self, runs: Iterable[str] | None = None) -> None:
-        """Rings for these runs, or for all."""
+    def ring(self, runs: Iterable[str] | None = None, logs: Iterable[str] = ()) -> None:
+        """Rings for these runs, or for all, and for the readers of these runs' events."""
         if self._bells:
             with self._lock:
                 found = self._bells
-                bells = [bell for run in (found if runs is None else runs) if run in found for bell in found[run]]
+                bells = [bell for run in (found if runs is None else filter(found.get, runs)) for bell in found[run]]
+                bells += [bell for run in filter(found.get, logs) for bell, events in found[run].items() if events]
             for bell in bells:
                 bell()

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -87,9 +87,6 @@ class Worker:
         self.batch = Batch()
         self.releases: list[Attempt] = []
         """Attempts that start once the batch is on disk."""
-        self.attempts: set[Attempt] = set()
-        self.calls: dict[Call, bool | None] = {}
-        """The busy calls, each with whether it had begun when it was last noted as slow."""
         self.guarded_gate = Gate(clock, self.timers, boundary.pool.size)
         self.admission = Admission(self, max_active)
         self.commits = Commits(self)
@@ -107,6 +104,8 @@ class Worker:
         self._held: list[Attempt] = []
         self._forgetting: list[Execution] = []
         self._next_sweep = 0.0
+        self._slow: dict[Call, bool] = {}
+        """The calls that have been noted as slow, each with whether it had begun by then."""
         self._short_turns = 0
         self._poll_seconds = POLL_SECONDS
 
@@ -179,7 +178,7 @@ class Worker:
         self.easing.turn(crowded=len(self.loaded) >= CROWD and (busy or bool(posts)))
         running.worker = self
         self._advance_runs()
-        if self.calls and self.clock.monotonic() >= self._next_sweep:
+        if self.clock.monotonic() >= self._next_sweep:
             self._note_slow_calls()
         if self._held:
             held, self._held = self._held, []
@@ -212,14 +211,14 @@ class Worker:
     def release(self, attempts: list[Attempt]) -> None:
         if self.closing:
             return
+        execute = self.boundary.execute
         for attempt in attempts:
             call = attempt.call
             if call.attempt is attempt:
-                self.attempts.add(attempt)
                 if call.step is not None and call.step.guarded and not attempt.reconciling:
                     self.living.add(attempt)
                 run = call.run
-                self.boundary.execute(attempt, run.row.priority, run.tree.share)
+                execute(attempt, run.row.priority, run.tree)
 
     def holds_back(self, tree: Tree) -> bool:
         """Safe from any thread."""
@@ -229,13 +228,21 @@ class Worker:
     def hold(self, attempt: Attempt) -> None:
         self._held.append(attempt)
 
+    def calls(self) -> Iterator[Call]:
+        """The busy ones."""
+        operations = (operation for run in self.loaded.values() if run.busy for operation in run.open.values())
+        return (call for call in operations if isinstance(call, Call) and call.busy)
+
+    def attempts(self) -> Iterator[Attempt]:
+        return (call.attempt for call in self.calls() if call.attempt is not None)
+
     def _note_slow_calls(self) -> None:
         self._next_sweep = self.clock.monotonic() + SLOW_SECONDS
-        before = self.clock.now() - SLOW_SECONDS
-        for call, noted in list(islice(self.calls.items(), 2048)):
-            begun = call.attempt is not None and call.attempt.began > 0
-            if call.since <= before and begun is not noted:
-                self.calls[call] = begun
+        before, noted = self.clock.now() - SLOW_SECONDS, self._slow
+        slow = (call for call in islice(self.calls(), 2048) if call.since <= before)
+        self._slow = {call: call.attempt is not None and call.attempt.began > 0 for call in slow}
+        for call, begun in self._slow.items():
+            if begun is not noted.get(call):
                 call.note_slow()
 
     # What executions ask for.
@@ -276,8 +283,10 @@ class Worker:
         kind = entry.kind
         if kind <= DETACHED:
             run.deliver(entry)
-            if kind == CANCEL and run.stuck:
-                self.abort(run, entry)
+            if kind == CANCEL:
+                run.expect_cancels(1)
+                if run.stuck:
+                    self.abort(run, entry)
         elif kind == EVENTS:
             for event in unpack_events(entry.data):
                 run.tree.add(event)
@@ -378,7 +387,7 @@ class Worker:
         self.closing = True
         real = Clock()
         while True:
-            waiting = any(attempt.began and not is_native(attempt.fn) for attempt in self.attempts)
+            waiting = any(attempt.began and not is_native(attempt.fn) for attempt in self.attempts())
             left = by - real.monotonic() if waiting else 0
             self.timers.clear()
             for fn, args in self.loop.collect(left):

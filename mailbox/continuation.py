@@ -14,9 +14,11 @@ _MOST_SPARE = 1024
 class Continuation(greenlet):
     """Runs one function after another. Only the loop resumes one, so all stacks start equally shallow."""
 
-    __slots__ = ("body", "spare")
+    __slots__ = ("body", "spare", "suspend")
     body: Callable[[], object] | None
     spare: "list[Continuation]"
+    suspend: Callable[[], object]
+    """Returns to the loop, until it resumes this."""
 
     def run(self) -> None:  # pyright: ignore[reportIncompatibleMethodOverride, reportIncompatibleVariableOverride]
         while self.body is not None:
@@ -27,10 +29,6 @@ class Continuation(greenlet):
                 self.suspend()
 
     resume = greenlet.switch
-
-    def suspend(self) -> None:
-        """Returns to the loop, until it resumes this."""
-        self.parent.switch()  # pyright: ignore[reportOptionalMemberAccess]
 
 
 class Continuations:
@@ -46,8 +44,9 @@ class Continuations:
         else:
             # An action makes one when it emits, and the default parent would be that action.
             maker = getcurrent()
-            continuation = Continuation(parent=maker.parent if isinstance(maker, Continuation) else maker)
-            continuation.spare = self._spare
+            loop = (maker.parent or maker) if isinstance(maker, Continuation) else maker
+            continuation = Continuation(parent=loop)
+            continuation.spare, continuation.suspend = self._spare, loop.switch
         continuation.body = body
         continuation.gr_context = context
         return continuation

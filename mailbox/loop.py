@@ -4,6 +4,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -18,7 +19,7 @@ class Loop:
         self.timers = Timers(clock)
         self.activity: object = None
         """What the mailbox is running for a user. Whoever sets it clears it."""
-        self.activities = 0
+        self._turns = 0
         self._posts: SimpleQueue[Post] = SimpleQueue()
 
     def post(self, fn: Callable[..., object], *args: Any) -> None:
@@ -34,11 +35,11 @@ class Loop:
                 taken.append(posts.get(timeout=max(0.0, min(seconds, self.timers.seconds_to_next()))))
             except Empty:
                 return taken
-        for _ in range(posts.qsize()):
-            taken.append(posts.get_nowait())
+        taken += islice(iter(posts.get_nowait, None), posts.qsize())
         return taken
 
     def dispatch(self, posts: list[Post]) -> None:
+        self._turns += 1
         for fn, args in posts:
             fn(*args)
         self.timers.fire_due()
@@ -56,14 +57,15 @@ class Loop:
                 ended.set()
 
         def watch() -> None:
-            seen = reported = -1
+            seen = reported = (0, 0)
             while not ended.wait(stall_seconds / 2):
-                activity, count = self.activity, self.activities
-                if activity is not None and count == seen != reported:
+                activity = self.activity
+                now = self._turns, id(activity)
+                if activity is not None and now == seen != reported:
                     frame = sys._current_frames().get(thread.ident or 0)  # pyright: ignore[reportPrivateUsage]
-                    reported = count
+                    reported = now
                     stalled(activity, "".join(traceback.format_stack(frame)))
-                seen = count
+                seen = now
 
         thread = start_thread("mailbox", run)
         start_thread("watchdog", watch)

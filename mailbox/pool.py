@@ -1,7 +1,7 @@
 """The threads that run blocking callables."""
 
-import heapq
 from collections.abc import Callable
+from heapq import heappop, heappush
 from queue import SimpleQueue
 
 from .threads import start_thread
@@ -25,15 +25,14 @@ class Pool:
         self.dispatched = 0
         self._queue: list[tuple[int, int, int, Work, Callable[[Work], None]]] = []
         self._bell: SimpleQueue[bool] = SimpleQueue()
-        self._open: set[Work] = set()
-        self._running: dict[Work, bool] = {}
-        """Its thread and `abandon` race to pop the work from here."""
+        self._open: dict[Work, bool] = {}
+        """What is queued or running. Its thread and `abandon` race to pop the work from here."""
         self._threads = 0
         self._rank = 0
 
     @property
     def busy(self) -> int:
-        return len(self._running)
+        return max(0, len(self._open) - len(self._queue))
 
     @property
     def queued(self) -> int:
@@ -43,8 +42,8 @@ class Pool:
         """Has a thread call `run(work)`. Mailbox only."""
         self.dispatched += 1
         share.rank = rank = (share.rank if share.rank > self._rank else self._rank) + 1
-        self._open.add(work)
-        heapq.heappush(self._queue, (-priority, rank, self.dispatched, work, run))
+        self._open[work] = True
+        heappush(self._queue, (-priority, rank, self.dispatched, work, run))
         self._bell.put(True)
         if self._threads < self.size:
             self._grow()
@@ -54,9 +53,8 @@ class Pool:
         return work in self._open
 
     def abandon(self, work: Work) -> None:
-        """Stops counting the thread that runs `work`, which ends when the work does. Mailbox only."""
-        if self._running.pop(work, False):
-            self._open.discard(work)
+        """Stops counting the thread that runs `work`, which has begun. The thread ends with it. Mailbox only."""
+        if self._open.pop(work, False):
             self._threads -= 1
             self._grow()
 
@@ -71,10 +69,8 @@ class Pool:
 
     def _serve(self) -> None:
         while self._bell.get():
-            _, self._rank, _, work, run = heapq.heappop(self._queue)
-            self._running[work] = True
+            _, self._rank, _, work, run = heappop(self._queue)
             run(work)
-            if not self._running.pop(work, False):
+            if not self._open.pop(work, False):
                 return
-            self._open.discard(work)
             del work

@@ -7,13 +7,11 @@ from collections.abc import Callable
 
 
 class Clock:
-    """The real clock. Stored deadlines use `now`; timers in memory use `monotonic`, which never jumps."""
+    """By default the real one. Stored deadlines use `now`; timers in memory use `monotonic`, which never jumps."""
 
-    def now(self) -> float:
-        return time.time()
-
-    def monotonic(self) -> float:
-        return time.monotonic()
+    def __init__(self, now: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic) -> None:
+        self.now = now
+        self.monotonic = monotonic
 
 
 class Timer:

@@ -20,14 +20,15 @@ class Work:
         self.context = context
         self.interrupt: Callable[[], object] | None = None
         """Set where the work can be stopped from outside: on the lane and in a process."""
-        self._ticket = [True]
+        self._ticket = True
 
     def take(self) -> bool:
         """True for the first caller alone, be that the thread that begins it or one that withdraws it."""
         try:
-            return self._ticket.pop()
-        except IndexError:
+            del self._ticket
+        except AttributeError:
             return False
+        return True
 
     def begin(self) -> bool:
         """Called where the callable is about to run. False skips it."""

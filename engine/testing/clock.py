@@ -8,11 +8,9 @@ class VirtualClock(Clock):
 
     def __init__(self, time: float) -> None:
         self._time = time
+        super().__init__(self._read, self._read)
 
-    def now(self) -> float:
-        return self._time
-
-    def monotonic(self) -> float:
+    def _read(self) -> float:
         return self._time
 
     def move_to(self, time: float) -> None:

@@ -159,20 +159,27 @@ class TestEngine(Engine):
             logger().warning("the test goes on while calls still run; set patience= to wait more or less", calls=calls)
         return lull
 
-    def _wait(self, run: str, look: Callable[[bool], T | None], seconds: float | None) -> T | None:
-        wait = _Wait(self, run, look, seconds)
+    def _wait(
+        self, run: str, look: Callable[[bool], T | None], seconds: float | None, events: bool = False
+    ) -> T | None:
+        wait = _Wait(self, run, look, seconds, events)
         while wait.step():
             pass
         return wait.found
 
     async def _await(
-        self, run: str, look: Callable[[bool], T | None], seconds: float | None, glance: Glance[T] | None = None
+        self,
+        run: str,
+        look: Callable[[bool], T | None],
+        seconds: float | None,
+        events: bool = False,
+        glance: Glance[T] | None = None,
     ) -> T | None:
         import asyncio
 
         if current_role() is not None:
-            return await type(self._access).await_(self._access, run, look, seconds, glance)
-        wait = _Wait(self, run, look, seconds)
+            return await type(self._access).await_(self._access, run, look, seconds, events, glance)
+        wait = _Wait(self, run, look, seconds, events)
         while await asyncio.to_thread(wait.step):
             pass
         return wait.found
@@ -182,12 +189,14 @@ class TestEngine(Engine):
 class _Wait(Generic[T]):
     """A wait from outside. It skips the time in which nothing would happen, and sits through calls."""
 
-    def __init__(self, engine: TestEngine, run: str, look: Callable[[bool], T | None], seconds: float | None) -> None:
+    def __init__(
+        self, engine: TestEngine, run: str, look: Callable[[bool], T | None], seconds: float | None, events: bool
+    ) -> None:
         self.found: T | None = None
         self._engine = engine
         self._run = run
         # Never as the first look, which trusts a worker that may have crashed since.
-        self._look = partial(engine._wait_in_real_time, run, lambda _: look(False))
+        self._look = partial(engine._wait_in_real_time, run, lambda _: look(False), events=events)
         self._seconds = math.inf if seconds is None else seconds
         self._deadline = engine._clock.now() + self._seconds
         self._began = self._last_step = self._last_stir = time.monotonic()

@@ -12,6 +12,7 @@ from ...durable import claims
 from ...mailbox import is_async, is_native
 from ..attempts import Attempt, Living
 from ..calls import Call
+from ..stepcalls import StepCall
 from ..steps import Step
 from ..worker import Worker
 from .mocks import Mocks, stand_in
@@ -67,9 +68,8 @@ class ObservedWorker(Worker):
     def _take_stock(self) -> Lull:
         real, pool = time.monotonic(), self.boundary.pool
         starting = False
-        # A busy call with no attempt and no limit to wait for follows a thread that an earlier worker left running.
-        running: list[Attempt | Call] = [call for call in self.calls if call.attempt is None and not call.passes]
-        for attempt in self.attempts:
+        running: list[Attempt | Call] = [call for call in self.calls() if _follows(call)]
+        for attempt in self.attempts():
             if is_native(attempt.fn):
                 continue
             if not attempt.began:
@@ -98,7 +98,7 @@ class ObservedWorker(Worker):
 
     def _outwait_threads(self) -> None:
         """A thread cannot be killed, so each gets to end unheard, rather than act behind the next worker's back."""
-        while any(attempt.began and not is_native(attempt.fn) and not _has_ended(attempt) for attempt in self.attempts):
+        while any(each.began and not is_native(each.fn) and not _has_ended(each) for each in self.attempts()):
             if time.monotonic() >= (self.close_by or 0):
                 return
             self.loop.collect(0)
@@ -107,8 +107,14 @@ class ObservedWorker(Worker):
 
 def _timer_is_on_its_way(attempt: Attempt) -> bool:
     call = attempt.call
-    timed = call.step is not None and call.step.timeout_seconds is not None and not attempt.given_up
-    return timed and (call.timer is None or call.timer.callback is None)
+    if not isinstance(call, StepCall) or call.step.timeout_seconds is None or attempt.given_up:
+        return False
+    return call.timer is None or call.timer.callback is None
+
+
+def _follows(call: Call) -> bool:
+    """A busy call with no attempt and no limit to wait for follows a thread that an earlier worker left running."""
+    return call.attempt is None and not (isinstance(call, StepCall) and call.passes)
 
 
 def _has_ended(attempt: Attempt) -> bool:

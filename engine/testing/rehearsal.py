@@ -156,7 +156,7 @@ class _Stage(Worker):
         pass
 
     def end(self, run: Execution, status: str, result: bytes) -> None:
-        run.ending = (status, result)
+        run.ending, run.unwinding = (status, result), True
 
 
 class _Rehearsed(Execution):
@@ -180,4 +180,4 @@ class _Rehearsed(Execution):
             self.live = True
 
     def _continue(self, input: bytes) -> None:
-        self.ending = ("continued", b"")
+        self.ending, self.unwinding = ("continued", b""), True

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -157,6 +157,9 @@ class _Serial(Worker):
     def release(self, attempts: list[Attempt]) -> None:
         self._line += [attempt for attempt in attempts if not is_native(attempt.fn)]
         super().release([attempt for attempt in attempts if is_native(attempt.fn)])
+
+    def attempts(self) -> Iterator[Attempt]:
+        return (attempt for attempt in super().attempts() if attempt.began or not self.dead)
 
     def _next(self) -> Attempt | None:
         order = self.trial.order

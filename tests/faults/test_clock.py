@@ -15,8 +15,8 @@ both_ways = pytest.mark.parametrize("seconds", [400 * DAY, -400 * DAY], ids=["fo
 
 @pytest.fixture
 def jump(monkeypatch):
-    real, offset = time.time, [0]
-    monkeypatch.setattr(time, "time", lambda: real() + offset[0])
+    offset = [0]
+    monkeypatch.setattr(Client._clock, "now", lambda: time.time() + offset[0])
 
     def jump(seconds):
         offset[0] += seconds

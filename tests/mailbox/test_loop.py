@@ -9,10 +9,9 @@ from bide.mailbox import Clock, Continuations, Loop, Timers, current_continuatio
 
 
 class StillClock(Clock):
-    time = 0.0
-
-    def monotonic(self):
-        return self.time
+    def __init__(self):
+        self.time = 0.0
+        super().__init__(monotonic=lambda: self.time)
 
 
 def test_each_threads_posts_run_once_and_in_order_on_the_mailbox():

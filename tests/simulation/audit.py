@@ -195,8 +195,6 @@ class Audit:
             worker = process.worker
             left[f"in {worker.id}"] = [
                 *worker.loaded,
-                *worker.calls,
-                *worker.attempts,
                 *worker.admission._trees,
                 *worker.living._attempts,
                 *(agent for agent, count in worker.admission._working.items() if count),

@@ -18,11 +18,7 @@ class Crash(BaseException):
 class SimulatedClock(Clock):
     def __init__(self):
         self.time = 1_000_000.0
-
-    def now(self):
-        return self.time
-
-    monotonic = now
+        super().__init__(lambda: self.time, lambda: self.time)
 
 
 @cache

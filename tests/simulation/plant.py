@@ -30,6 +30,7 @@ from bide.engine.context import Context
 from bide.engine.execution import Execution
 from bide.engine.gates import Gate
 from bide.engine.guarded import GuardedCall
+from bide.engine.stepcalls import StepCall
 from bide.engine.worker import Worker
 
 
@@ -65,7 +66,7 @@ BUGS = {
         "worker.commits.tickets.append((ticket, rows))",
         "worker.answer(ticket)",
     ),
-    "the pending record is skipped": (patch.object, GuardedCall, "begin_attempt", Call.begin_attempt),
+    "the pending record is skipped": (patch.object, GuardedCall, "begin_attempt", StepCall.begin_attempt),
     "a pending call runs again unasked": (patch.object, GuardedCall, "in_doubt", lambda _: False),
     "a reconciler is asked while its call lives": (patch.object, Living, "follow", lambda *_: False),
     "a begun guarded call is recorded as withdrawn": (patch.object, GuardedCall, "stop", Call.stop),
@@ -87,7 +88,7 @@ BUGS = {
         "if op < 0:",
         "entry.time *= kind != TIMER\n        if op < 0:",
     ),
-    "retry counts start over on replay": (edit, Call._recover, "len(retries)", "0"),
+    "retry counts start over on replay": (edit, StepCall.resume, "len(retries)", "0"),
     "an output is announced again on replay": (
         edit,
         Context._once,
@@ -106,7 +107,7 @@ BUGS = {
     "two runs hold one key": (edit, queues.join, "return holder == run", "return True"),
     "an unloaded run forgets its timer": (patch.object, Execution, "wake_time", lambda _: None),
     "a step's concurrency is off by one": (edit, Gate._has_room, ">= self._concurrency", "> self._concurrency"),
-    "a repeated stream has no reset": (edit, Call.begin_attempt, "has(self.notes, PUBLISHED)", "False"),
+    "a repeated stream has no reset": (edit, Call.dispatch, "has(self.notes, PUBLISHED)", "False"),
     "an interrupted tool gets no result": (edit, ToolRunner.run, "in self._uses[self._kept :]:", "in ():"),
     "the limit of model calls is off by one": (
         edit,
