@@ -13,6 +13,7 @@ from functools import lru_cache, partial
 from hashlib import blake2b
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
+from zlib import adler32, crc32
 
 import msgspec
 
@@ -222,21 +223,32 @@ def _digest_each(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     ]
 
 
+def _flat_digest(args: tuple[Any, ...], kwargs: dict[str, Any], more: object) -> int:
+    """Of arguments that are all scalars, and otherwise 0. Two checksums take a fifth of the time of one hash."""
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) not in SCALARS:
+            return 0
+    try:
+        data = _canonical((args, kwargs or None, more))
+    except (OverflowError, UnicodeEncodeError):
+        return 0
+    return crc32(data) << 31 ^ adler32(data)
+
+
+def digest_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], more: object) -> int:
+    """`more` is plain data that counts along with them."""
+    return _flat_digest(args, kwargs, more) or _hash(_canonical((_digest_each(args, kwargs), more)))
+
+
 def capture(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[int, tuple[Any, ...], dict[str, Any]]:
-    """The digest of a call's arguments, and copies of them that the caller can no longer change."""
+    """The digest of a call's arguments, and copies of the values, which the caller can no longer change."""
     bound = () if type(fn) is FunctionType and fn.__code__.co_name != "<lambda>" else _bound(fn)
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if type(value) not in SCALARS:
-            break
-    else:
-        try:
-            return _hash(_canonical((args, kwargs, bound))), args, kwargs.copy()
-        except (OverflowError, UnicodeEncodeError):
-            pass
+    if flat := _flat_digest(args, kwargs, bound):
+        return flat, args, kwargs
     return (
-        _hash(_canonical((_digest_each(args, kwargs), bound))),
+        digest_arguments(args, kwargs, bound),
         tuple([_copied(value) for value in args]),
         {name: _copied(value) for name, value in kwargs.items()},
     )

@@ -4,6 +4,7 @@ import zlib
 from enum import StrEnum
 from operator import attrgetter
 from typing import Final, TypeVar
+from zlib import crc32
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +12,7 @@ from msgspec import Struct
 from .errors import Unreadable
 
 Buffer = TypeVar("Buffer", bytes, memoryview)
+Item = TypeVar("Item", "Entry", "Event")
 
 
 class Status(StrEnum):
@@ -176,18 +178,19 @@ def unpack_setup(data: bytes) -> Setup:
     return _unpack_setup(data) if data else DEFAULT_SETUP
 
 
-def page_ends(items: list[Entry] | list[Event]) -> list[int]:
-    """Where to cut `items` so that no row is huge."""
+def paginate(items: list[Item]) -> list[list[Item]]:
+    """Cuts `items` so that no row is huge."""
     if len(items) <= _PAGE_ITEMS and sum(map(len, map(_data_of, items))) <= _PAGE_BYTES:
-        return [len(items)]
-    ends: list[int] = []
-    start = size = 0
-    for index, item in enumerate(items):
-        if index - start == _PAGE_ITEMS or size > _PAGE_BYTES:
-            ends.append(index)
-            start, size = index, 0
+        return [items]
+    pages: list[list[Item]] = [[]]
+    size = 0
+    for item in items:
+        if len(pages[-1]) == _PAGE_ITEMS or size > _PAGE_BYTES:
+            pages.append([])
+            size = 0
+        pages[-1].append(item)
         size += len(item.data)
-    return [*ends, len(items)]
+    return pages
 
 
 def squeeze(data: bytes) -> bytes:
@@ -209,14 +212,16 @@ def expand(data: Buffer) -> bytes | Buffer:
 
 
 def pack_page(applied: int, entries: list[Entry]) -> bytes:
-    body = squeeze(pack(Page(applied, entries)))
-    return zlib.crc32(body).to_bytes(4) + body
+    body = pack(Page(applied, entries))
+    if len(body) > _SQUEEZE_FROM:
+        body = squeeze(body)
+    return crc32(body).to_bytes(4) + body
 
 
 def unpack_page(data: bytes) -> Page:
     try:
         body = memoryview(data)[4:]
-        if zlib.crc32(body).to_bytes(4) != data[:4]:
+        if crc32(body).to_bytes(4) != data[:4]:
             raise Unreadable("A page of the journal is damaged: its checksum does not match.")
         return _unpack_page(expand(body))
     except (msgspec.DecodeError, TypeError) as error:

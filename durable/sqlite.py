@@ -304,8 +304,14 @@ class Sqlite(Database):
         if len(rows) == 1:
             return self._execute(_with_rows(sql, len(types), 1), rows[0]).fetchall()
         found: list[Row] = []
+        width = len(types)
         for count, params in chunks(rows):
-            found += self._execute(_with_rows(sql, len(types), count), params).fetchall()
+            for place in (place for place, letter in enumerate(types) if letter == "b"):
+                # sqlite3 looks for an adapter for each `bytes`, which takes longer than copying a small one.
+                column = params[place::width]
+                if None not in column and sum(map(len, column)) < count * 1024:
+                    params[place::width] = map(bytearray, column)
+            found += self._execute(_with_rows(sql, width, count), params).fetchall()
         return found
 
     def own(self) -> None:

@@ -91,6 +91,10 @@ class Admission:
         """Safe from any thread."""
         self.call_seconds[agent] = max(1e-6, 0.9 * self.call_seconds.get(agent, seconds) + 0.1 * seconds)
 
+    def branches(self) -> int:
+        """How many loaded runs share a tree with an earlier one."""
+        return len(self._worker.loaded) - len(self._trees)
+
     def set_working(self, run: Execution, working: bool) -> None:
         run.working = working
         self._working[run.row.agent] += 1 if working else -1
@@ -104,30 +108,36 @@ class Admission:
             return
         worker.commits.tickets.append((ticket, rows))
         ticket.context = context
-        definition = worker.agents.get(rows[0].agent)
+        # The rows of one submission differ only in their ids and inputs.
+        first, room, changed = rows[0], 0, worker.commits.trees
+        definition, setup = worker.agents.get(first.agent), unpack_setup(first.setup)
+        if first.key is not None or first.wake is not None or (definition and definition.concurrency is not None):
+            definition = None
         for row in rows:
-            plain = row.token is None and row.key is None and row.wake is None
-            if definition and definition.concurrency is None and plain and self._has_room(row.agent, self.room):
-                tree = self._trees[row.id] = Tree(row.id, None, context, worker.commits.trees)
-                tree.cell = ticket.cells[row.id] = Cell(tracked=True)
+            if definition and row.token is None and (room := room or self._room_now(row.agent, self.room)):
+                room -= 1
+                id = row.id
+                tree = self._trees[id] = Tree(id, None, context, changed)
+                tree.cell = ticket.cells[id] = Cell(True)
                 row.started = row.created
-                self._load(row, definition, unpack_setup(row.setup), tree, context)
+                self._load(row, definition, setup, tree, context)
             else:
-                self._cells[row.token or row.id] = ticket.cells[row.id] = Cell(tracked=False)
+                self._cells[row.token or row.id] = ticket.cells[row.id] = Cell(False)
                 self._queue(row, context)
 
     def add_child(self, row: RunRow, definition: Definition, setup: Setup, parent: Execution, context: Context) -> None:
-        if row.key is None and row.root == parent.row.root and self._has_room(row.agent, self._capacity):
+        if row.key is None and row.root == parent.row.root and self._room_now(row.agent, self._capacity):
             row.started = row.created
             self._load(row, definition, setup, parent.tree, context, parent).announce("started")
         else:
             self._queue(row, context)
 
-    def _has_room(self, agent: str, room: Callable[[str], int]) -> bool:
-        if agent not in self._backlog and room(agent) > 0:
-            return True
+    def _room_now(self, agent: str, room: Callable[[str], int]) -> int:
+        """How many may start without passing any that are queued."""
+        if agent not in self._backlog and (left := room(agent)) > 0:
+            return left
         self._backlog.add(agent)
-        return False
+        return 0
 
     def _queue(self, row: RunRow, context: Context) -> None:
         self._worker.batch.queued.append(row)

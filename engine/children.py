@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from ..durable.fingerprint import digest
+from ..durable.fingerprint import digest_arguments
 from ..durable.queues import gate_of
 from ..durable.records import CANCEL, CHILD, CLEAR, CLOSED, ERROR, OK, Entry, RunRow, Setup, pack_setup
 from ..durable.replay import has, outcome_of
@@ -40,7 +40,7 @@ class Child(Operation, RunFuture[Any]):
         name = f"submit {agent}"
         # Refused before it has a number, unless an earlier engine did know the agent.
         definition = run.worker.agents.get(agent) or (None if _is_next(run, name) else run.worker.definition(agent))
-        super().__init__(run, name, digest([list(args), kwargs, key, detach]), summarize(args, kwargs))
+        Operation.__init__(self, run, name, digest_arguments(args, kwargs, (key, detach)), summarize(args, kwargs))
         self.detached = detach
         if not self.notes and (spare := self.spare()):
             self.note(CHILD, spare[0].data)

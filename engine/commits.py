@@ -10,7 +10,7 @@ from ..durable.batch import Batch, Receipt
 from ..durable.claims import Claims, Wants
 from ..durable.database import Row
 from ..durable.queues import conflicts_among
-from ..durable.records import EVENTS, Entry, RunRow, pack, pack_page, page_ends
+from ..durable.records import EVENTS, Entry, RunRow, pack, pack_page, paginate
 from . import schedules
 from .execution import Execution
 from .logs import logger
@@ -19,6 +19,8 @@ from .watchers import Cell, Ticket
 
 if TYPE_CHECKING:
     from .worker import Worker
+
+_AT_WORK = ("running", None)
 
 
 class Commits:
@@ -42,39 +44,21 @@ class Commits:
 
     def save(self, run: Execution, status: str) -> None:
         """Puts a run's new entries in the batch, and its row if the store has none."""
-        worker, row = self._worker, run.row
-        batch = worker.batch
+        batch = self._worker.batch
         if run.stored is None:
-            run.stored = status
-            me, at = worker.id, row.created
+            run.stored, row = status, run.row
             batch.started.append(
                 (
-                    row.id,
-                    row.agent,
-                    status,
-                    row.parent,
-                    row.op,
-                    row.root,
-                    row.top,
-                    row.priority,
-                    at,
-                    at,
-                    me,
-                    me,
-                    row.setup,
-                    row.input,
+                    row.id, row.agent, status, row.parent or "", row.op, row.root, row.top or "", row.priority,
+                    row.created, self._worker.id, row.setup, row.input,
                 )
-            )
+            )  # fmt: skip
         if fresh := run.fresh:
             run.fresh = []
-            applied = run.applied - bool(run.ready) if run.begun and run.halted is None else -1
-            if len(fresh) == 1:
-                batch.journal.append((row.id, run.length, pack_page(applied, fresh)))
-            else:
-                before, start = run.length - len(fresh), 0
-                for end in page_ends(fresh):
-                    batch.journal.append((row.id, before + end, pack_page(applied, fresh[start:end])))
-                    start = end
+            applied = (run.applied - 1 if run.ready else run.applied) if run.begun and run.halted is None else -1
+            for page in (fresh,) if len(fresh) == 1 else paginate(fresh):
+                run.length += len(page)
+                batch.journal.append((run.id, run.length, pack_page(applied, page)))
         if run.keyed is not None and run.halted is None:
             run.keyed.save_transcript(batch.changes)
 
@@ -171,12 +155,12 @@ class Commits:
         for run in touched:
             if run.ending is not None:
                 continue
-            active = run.busy > 0 or run.scheduled
             row = run.row
-            if active and run.working and run.stored == "running" and not (run.stuck or row.reason or row.crashes):
+            if run.busy and run.working and run.stored in _AT_WORK and not (run.stuck or row.reason or row.crashes):
                 # Still at work, as most are.
                 self.save(run, "running")
                 continue
+            active = run.busy > 0 or run.scheduled
             reason = next(iter(run.stuck.values())) if run.stuck else None
             status = "blocked" if reason else "running" if active else "waiting"
             self.save(run, status)
@@ -198,16 +182,13 @@ class Commits:
         worker = self._worker
         self.trees.pop(tree, None)
         events, tree.events = tree.events, []
-        start = 0
-        for end in page_ends(events) if events else ():
-            page = pack(events[start:end])
+        for page in paginate(events) if events else ():
             if tree.top == tree.root:
-                tree.offset += end - start
-                worker.batch.events.append((tree.root, tree.offset, page))
+                tree.offset += len(page)
+                worker.batch.events.append((tree.root, tree.offset, pack(page)))
                 self._logs.append(tree.root)
             else:
-                worker.send(tree.top, Entry(EVENTS, 0, 0.0, page))
-            start = end
+                worker.send(tree.top, Entry(EVENTS, 0, 0.0, pack(page)))
         if tree.tallied and tree.tallies:
             worker.batch.tallies += [(tree.root, name, tree.tallies[name]) for name in sorted(tree.tallied)]
             tree.tallied = None

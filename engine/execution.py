@@ -121,12 +121,12 @@ class Execution(Journal):
                 return
             worker.budget -= 1
             if ready:
-                self.resume(ready.popleft())
+                pass
             elif steps and self.tasks:
                 self._apply(steps.popleft())
             elif not self.begun:
                 self._begin()
-            elif not self.tasks and self._wind_down():
+            elif not self.tasks and (self.open or self.unseen) and self._wind_down():
                 continue
             elif steps:
                 self._apply(steps.popleft())
@@ -136,6 +136,8 @@ class Execution(Journal):
                 break
             else:
                 self._end()
+            if ready and not self.unwinding:
+                self.resume(ready.popleft())
         self.scheduled = False
         if self.halted is not None and self.ending is None:
             worker.block(self)
@@ -148,7 +150,8 @@ class Execution(Journal):
             if self.cancels:
                 # It has done nothing, so it has nothing to undo.
                 return
-            self._start_deadline()
+            if self.setup.timeout is not None or self.definition.timeout_seconds is not None:
+                self._start_deadline()
         self.spawn(self._run_input, self.context.copy())
 
     def _run_input(self) -> None:
@@ -173,8 +176,8 @@ class Execution(Journal):
             _check_returned(fn, fn(Context(self), event))
 
     def _apply(self, step: Entry) -> None:
-        kind, op = step.kind, step.op
-        if op >= 0:
+        kind = step.kind
+        if (op := step.op) >= 0:
             self.applied += 1
             if step.at > self.now:
                 self.now = step.at

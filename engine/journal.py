@@ -40,7 +40,9 @@ class Journal(Scheduler):
 
     def _begin_journal(self) -> None:
         self.replay: Replay | None = None
-        self.length = self.ops = 0
+        self.length = 0
+        """How many entries the store and the batch have."""
+        self.ops = 0
         self.applied: int = 0
         self.fresh: list[Entry] = []
         """Entries that the next commit stores."""
@@ -49,12 +51,11 @@ class Journal(Scheduler):
 
     def record(self, entry: Entry) -> None:
         self.fresh.append(entry)
-        self.length += 1
         self.worker.touched[self] = None
 
     def deliver(self, step: Entry) -> None:
         """Records a step, which fixes its place in every race. The actions act on it in their turn."""
-        self.record(step)
+        self.fresh.append(step)
         self.steps.append(step)
         self.progressed = True
         self.schedule()
@@ -65,9 +66,11 @@ class Journal(Scheduler):
         self.tree.cancelling += count
 
     def schedule(self) -> None:
+        worker = self.worker
+        worker.touched[self] = None
         if not self.scheduled:
             self.scheduled = True
-            self.worker.runnable.append(self)
+            worker.runnable.append(self)
 
     def clear(self, answer: Entry) -> None:
         """A person says that a call in doubt did not run, or writes what it gave."""

@@ -191,9 +191,10 @@ class Worker:
             self._forgetting.pop().forget()
 
     def _advance_runs(self) -> None:
-        runnable, left = self.runnable, TURN_BUDGET
-        wide = sum(run.tree.loaded > CROWD for run in runnable) if len(self.loaded) > CROWD else -1
-        self._short_turns = SHORT_TURNS if 0 <= wide < len(runnable) else self._short_turns - 1
+        runnable, touched, left = self.runnable, self.touched, TURN_BUDGET
+        crowded = len(self.loaded) > CROWD
+        wide = sum(run.tree.loaded > CROWD for run in runnable) if self.admission.branches() > CROWD else 0
+        self._short_turns = SHORT_TURNS if crowded and wide < len(runnable) else self._short_turns - 1
         if wide > CROWD and self._short_turns > 0:
             # Each tree's first run goes ahead of any tree's second, so that a short run passes a fan-out.
             places: defaultdict[Tree, count[int]] = defaultdict(count)
@@ -202,10 +203,10 @@ class Worker:
         while runnable and left > 0:
             self.budget = RUN_BUDGET
             run = runnable.popleft()
-            self.touched[run] = None
+            touched[run] = None
             run.advance()
             left -= 1 + RUN_BUDGET - self.budget
-            if wide > CROWD and self.tickets and left < TURN_BUDGET - RUN_BUDGET:
+            if self.tickets and wide > CROWD and left < TURN_BUDGET - RUN_BUDGET:
                 break
 
     def release(self, attempts: list[Attempt]) -> None:

@@ -23,7 +23,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.dispatched = 0
-        self._queue: list[tuple[int, int, int, Work, Callable[[Work], None]]] = []
+        self._queue: list[tuple[int, int, Work, Callable[[Work], None]]] = []
         self._bell: SimpleQueue[bool] = SimpleQueue()
         self._open: dict[Work, bool] = {}
         """What is queued or running. Its thread and `abandon` race to pop the work from here."""
@@ -43,7 +43,9 @@ class Pool:
         self.dispatched += 1
         share.rank = rank = (share.rank if share.rank > self._rank else self._rank) + 1
         self._open[work] = True
-        heappush(self._queue, (-priority, rank, self.dispatched, work, run))
+        # Priority, rank and arrival in one number, which compares faster than three.
+        place = (rank << 50) + self.dispatched
+        heappush(self._queue, (place - (priority << 100) if priority else place, rank, work, run))
         self._bell.put(True)
         if self._threads < self.size:
             self._grow()
@@ -69,7 +71,7 @@ class Pool:
 
     def _serve(self) -> None:
         while self._bell.get():
-            _, self._rank, _, work, run = heappop(self._queue)
+            _, self._rank, work, run = heappop(self._queue)
             run(work)
             if not self._open.pop(work, False):
                 return
