@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ..durable import codec, failures
@@ -57,7 +58,7 @@ class Attempt(Work):
         call = self.call
         if error is None:
             try:
-                self.data = codec.encode(value, f"the result of {call.name[5:]}()")
+                self.data = codec.encode(value, _result_of(call.name))
             except Unstorable as unstorable:
                 error = unstorable
             except BaseException as fault:
@@ -89,6 +90,11 @@ class Attempt(Work):
 
     def unwanted(self) -> bool:
         return self.given_up
+
+
+@lru_cache(maxsize=4096)
+def _result_of(call: str) -> str:
+    return f"the result of {call.removeprefix('call ')}()"
 
 
 class Living:

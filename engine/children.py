@@ -122,11 +122,14 @@ class Child(Operation, RunFuture[Any]):
             run.worker.send(self.id, Entry(CANCEL, 0, run.clock.now()))
 
     def park(self, task: "Task", timer: Operation | None) -> None:
-        run = self.run
-        wait = _Await(await_sub_agent, (task, self, timer), {}, _NO_CONTEXT)
-        run.worker.boundary.execute(wait, 0, run.tree)
-        if wait.error is not None:
-            raise wait.error
+        park_for_child(self, task, timer)
+
+
+def park_for_child(wait: Operation, task: "Task", timer: Operation | None) -> None:
+    work = _Await(await_sub_agent, (task, wait, timer), {}, _NO_CONTEXT)
+    wait.run.worker.boundary.execute(work, 0, wait.run.tree)
+    if work.error is not None:
+        raise work.error
 
 
 def _is_next(run: "Execution", name: str) -> bool:
@@ -150,8 +153,8 @@ class AwaitSubAgent(ContinuationNative):
 
     __slots__ = ()
 
-    def __call__(self, task: "Task", child: Child, timer: Operation | None) -> None:
-        Operation.park(child, task, timer)
+    def __call__(self, task: "Task", wait: Operation, timer: Operation | None) -> None:
+        Operation.park(wait, task, timer)
 
 
 await_sub_agent = AwaitSubAgent()

@@ -230,8 +230,7 @@ class Context:
     def _once(self, name: str, act: Callable[[int], bytes | None], digest: int = 0, text: str = "") -> bytes:
         """Does something that takes effect at once, unless the journal says that it has been done."""
         run = self._run
-        task = run.breathe()
-        op = run.number(task)
+        op = run.begin_operation(cancellable=False)
         replay = run.replay
         if replay is not None and (entries := run.match(op, name, digest, text, True)):
             return entries[0].data
@@ -304,7 +303,7 @@ class Context:
         """A marked callable draws apart from its action, since replay may skip it."""
         run = self._run
         task = run.enter()
-        return None if task.scope is None else f"{run.token}/{run.number(task)}"
+        return None if task.scope is None else f"{run.token}/{task.number_apart()}"
 
     @property
     def log(self) -> "FilteringBoundLogger":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from ..durable.records import OK
 from . import checks
 from .checks import Duration
+from .children import Child, park_for_child
 from .errors import InvalidArgument, WrongPlace, WrongType
 from .futures import Future, Outcome
 from .operations import Operation
@@ -14,6 +15,7 @@ from .waits import Sleep
 
 if TYPE_CHECKING:
     from .execution import Execution
+    from .tasks import Task
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -35,24 +37,20 @@ class Group(Generic[T_co]):
     def results(self, timeout: Duration | None = None) -> list[T_co]:
         """The values in input order, or raises the error of the first in that order to fail. May suspend."""
         values: list[T_co] = []
-        with self._deadline(timeout) as deadline:
-            for member in self._members:
-                if not deadline.wait_for(member):
-                    raise self._timed_out()
-                if member.kind != OK:
-                    # The action has heard that the group failed. The others' failures are no news.
-                    for other in self._members:
-                        other.excuse()
-                    raise member.read()
-                values.append(member.read())
+        if not self._wait_in_order(timeout, past_failures=False):
+            raise self._timed_out()
+        for member in self._members:
+            if member.kind != OK:
+                # The action has heard that the group failed. The others' failures are no news.
+                for other in self._members:
+                    other.excuse()
+                raise member.read()
+            values.append(member.read())
         return values
 
     def await_all(self, timeout: Duration | None = None) -> list[Outcome[T_co]]:
         """The outcomes in input order. After `timeout`, unfinished ones have WaitTimeout. May suspend."""
-        with self._deadline(timeout) as deadline:
-            for member in self._members:
-                if not deadline.wait_for(member):
-                    break
+        self._wait_in_order(timeout, past_failures=True)
         return [member.outcome() for member in self._members]
 
     def first(self, timeout: Duration | None = None) -> Future[T_co]:
@@ -85,6 +83,17 @@ class Group(Generic[T_co]):
         for member in self._members:
             member.cancel()
 
+    def _wait_in_order(self, timeout: Duration | None, past_failures: bool) -> bool:
+        deadline = self._deadline(timeout)
+        if not self._members:
+            return True
+        wait = _InOrder(self._run, self._members, past_failures)
+        try:
+            return deadline.wait_for(wait)
+        finally:
+            wait.release()
+            deadline.end()
+
     def _deadline(self, timeout: Duration | None) -> "_Deadline":
         self._run.enter()
         return _Deadline(self._run, checks.optional_seconds(timeout, "timeout"))
@@ -114,11 +123,45 @@ class _Deadline:
         if self._timer is not None and not self._run.unwinding:
             self._timer.request_stop()
 
-    def __enter__(self) -> "_Deadline":
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.end()
+class _InOrder(Operation):
+    """A wait on each member in turn, which wakes the action only at its end. It has no number and no record."""
+
+    __slots__ = ("_at", "_members", "_past_failures")
+
+    def __init__(self, run: "Execution", members: list[Operation], past_failures: bool) -> None:
+        self.run = run
+        self.watchers = []
+        self.shielded = run.enter().shields > 0
+        self.order = self._at = 0
+        self._members = members
+        self._past_failures = past_failures
+        self.wake(self)
+
+    def wake(self, operation: Operation) -> None:
+        members, cancelled = self._members, self.run.stopping and not self.shielded
+        while not cancelled or self.holds_off_cancel():
+            member = members[self._at]
+            if not member.order:
+                member.watchers.append(self)
+                return
+            if self._at + 1 == len(members) or not (member.kind == OK or self._past_failures):
+                self.order = 1
+                break
+            self._at += 1
+        for watcher in self.watchers:
+            watcher.wake(self)
+
+    def holds_off_cancel(self) -> bool:
+        return self._members[self._at].holds_off_cancel()
+
+    def park(self, task: "Task", timer: Operation | None) -> None:
+        park = park_for_child if isinstance(self._members[self._at], Child) else Operation.park
+        park(self, task, timer)
+
+    def release(self) -> None:
+        if self in (watchers := self._members[self._at].watchers):
+            watchers.remove(self)
 
 
 class _Arrivals(Operation):

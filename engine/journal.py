@@ -13,7 +13,7 @@ from . import reasons
 from .calls import Call
 from .errors import Unwind
 from .operations import Operation
-from .tasks import Scheduler, Task
+from .tasks import Scheduler
 from .tree import Tree
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Journal(Scheduler):
     """A part of `Execution`, which is what a method's `self` stands for."""
 
     __slots__ = (
-        "applied", "cancels", "fresh", "halted", "length", "live", "open", "ops", "progressed", "replay",
+        "applied", "cancels", "fresh", "halted", "length", "live", "open", "progressed", "replay",
         "scheduled", "steps", "stuck", "tree",
     )  # fmt: skip
 
@@ -93,13 +93,6 @@ class Journal(Scheduler):
     def repeating(self) -> bool:
         """Whether the code that is running now has run before."""
         return self.replay is not None and self.applied <= max(self.replay.applied, 0)
-
-    def number(self, task: Task) -> int:
-        if task.scope is None:
-            self.ops += 1
-            return self.ops
-        task.made += 1
-        return -1 - hash((*task.scope, task.made)) % (1 << 61)
 
     def match(self, op: int, name: str, digest: int, text: str, always_noted: bool) -> list[Entry] | None:
         """The journal's entries for the operation that the code has just made. Halts on a mismatch."""

@@ -58,13 +58,12 @@ class Operation(Future[Any]):
 
     def __init__(self, run: "Execution", name: str, digest: int = 0, text: str = "") -> None:
         """Numbers the operation and matches it against the journal. May suspend."""
-        task = run.begin_operation()
+        self.op = op = run.begin_operation()
         self.run = run
         self.name = name
         self.digest = digest
         self.text = text
-        self.op = op = run.number(task)
-        self.shielded = task.shields > 0
+        self.shielded = run.task.shields > 0  # pyright: ignore[reportOptionalMemberAccess]
         self.order = 0
         """Its place among the run's settled operations; 0 until it settles."""
         self.kind = OK

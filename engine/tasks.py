@@ -38,6 +38,10 @@ class Task:
         self.made = 0
         self.refusals = 0
 
+    def number_apart(self) -> int:
+        self.made += 1
+        return -1 - hash((*(self.scope or ()), self.made)) % (1 << 61)
+
     def wake(self, operation: Operation | None = None) -> None:
         if self.parked is not None:
             self.parked = None
@@ -61,7 +65,9 @@ class Task:
 class Scheduler:
     """The part of an execution that switches between its actions."""
 
-    __slots__ = ("context", "id", "ready", "stopping", "task", "tasks", "unwinding", "worker")
+    __slots__ = ("context", "id", "ops", "ready", "stopping", "task", "tasks", "unwinding", "worker")
+    ops: int
+    """How many operations its actions have begun."""
 
     def __init__(self, worker: "Worker", id: str, context: Context) -> None:
         self.worker = worker
@@ -126,8 +132,8 @@ class Scheduler:
             task.continuation.suspend()
         raise signal
 
-    def breathe(self) -> Task:
-        """Like `enter`, and lets other runs have a turn if this one has had a long one. May suspend."""
+    def begin_operation(self, cancellable: bool = True) -> int:
+        """Like `enter`, and gives the operation's number. Other runs go first if this one has had long. May suspend."""
         task = self.enter()
         worker = self.worker
         worker.budget -= 1
@@ -136,20 +142,19 @@ class Scheduler:
             self.ready.appendleft(task)
             task.continuation.suspend()
             self.enter()
-        return task
-
-    def begin_operation(self) -> Task:
-        """Like `breathe`, and refuses new work once the run is stopping."""
-        task = self.breathe()
-        if self.stopping and not task.shields:
+        if self.stopping and cancellable and not task.shields:
             self.refuse(task, Cancelled())
         try:
             sys._getframe(SPARE_FRAMES)  # pyright: ignore[reportPrivateUsage]
         except ValueError:
-            return task
-        # A deep action runs out of stack here, and not halfway, which would leave an operation that nothing settles.
-        _descend(SPARE_FRAMES)
-        return task
+            pass
+        else:
+            # A deep action runs out of stack here. Halfway would leave an operation that nothing settles.
+            _descend(SPARE_FRAMES)
+        if task.scope is not None:
+            return task.number_apart()
+        self.ops = number = self.ops + 1
+        return number
 
     def wait_until(self, operation: Operation, timer: Operation | None) -> bool:
         """Waits for the operation, and says whether it settled before the timer. May suspend."""
