@@ -9,31 +9,40 @@ from typing import TYPE_CHECKING, Any
 
 from ..durable import codec, failures
 from ..durable.errors import Unstorable
+from ..durable.packing import SCALARS
 from ..durable.records import SIGNAL, Entry
 from ..mailbox import Work
 from . import checks
 from .errors import WrongPlace, is_fault
 from .gates import Pass
+from .operations import UNREAD
 from .tree import check_event_kind
 
 if TYPE_CHECKING:
     from .calls import Call
 
 CURRENT: ContextVar["Attempt | None"] = ContextVar("bide_call", default=None)
+_set_current = CURRENT.set
 
 
 class Attempt(Work):
-    __slots__ = ("began", "call", "data", "error", "given_up", "span")
+    __slots__ = ("began", "call", "data", "error", "given_up", "span", "value")
     number = 1
     reconciling = False
     passes: tuple[Pass, ...] = ()
+    value: Any
+    """Set with its `data`: the result if that is a scalar, which needs no copy, and otherwise UNREAD."""
     span: Any
     """Set as it begins, if the worker makes spans."""
 
     def __init__(self, call: "Call", fn: Callable[..., Any]) -> None:
-        context = call.context.copy()
-        context.run(CURRENT.set, self)
-        Work.__init__(self, fn, call.args, call.kwargs, context)
+        self.fn = fn
+        self.args = call.args
+        self.kwargs = call.kwargs
+        self.context = context = call.context.copy()
+        context.run(_set_current, self)
+        self.interrupt = None
+        self.untaken = True
         self.call = call
         self.given_up = False
         self.began = 0.0
@@ -59,6 +68,7 @@ class Attempt(Work):
         if error is None:
             try:
                 self.data = codec.encode(value, _result_of(call.name))
+                self.value = value if type(value) in SCALARS else UNREAD
             except Unstorable as unstorable:
                 error = unstorable
             except BaseException as fault:
@@ -72,11 +82,11 @@ class Attempt(Work):
         worker = call.run.worker
         if call.step is not None and call.step.guarded:
             worker.living.end(self)
-        if worker.spans is not None and self.span is not None:
+        if worker.spans is not None:
             worker.spans.end_attempt(self.span, self)
         if worker.shared:
             worker.admission.note_call(call.run.row.agent, worker.clock.now() - self.began)
-        worker.loop.post(call.finished, self)
+        worker.loop.put((call.finished, (self,)))
 
     def host(self, body: Callable[[], None]) -> None:
         def errand() -> None:

@@ -147,6 +147,7 @@ class Call(Operation):
             return
         self.attempt = None
         if attempt.error is None:
+            self.value, self.data = attempt.value, attempt.data
             self.conclude(OK, attempt.data, attempt.began)
         elif not self.run.worker.closing:
             # An error during a shutdown is as likely its doing as the call's, so it costs no attempt.
@@ -198,11 +199,13 @@ class Call(Operation):
     def release(self) -> None:
         if self.attempt is not None:
             self.give_up()
-        self.set_busy(False)
+        run = self.run
+        run.busy -= self.busy
+        self.busy = False
         self.caller = None
         # A close settles nothing, so the store goes on saying why the run is blocked.
-        if self.run.stuck and not self.run.worker.closing:
-            self.run.unstick(self)
+        if run.stuck and not run.worker.closing:
+            run.unstick(self)
 
     def _came_late(self, attempt: Attempt) -> None:
         error = attempt.error

@@ -51,8 +51,6 @@ class Operation(Future[Any]):
     """Whether it leaves an entry as soon as it is made."""
     lingers = True
     """Whether its run's end waits for it."""
-    data: bytes
-    """Set once it has settled."""
     point: tuple[int, int]
     """Set on a failure or a timeout: where a retry of the run goes on from, if this is what failed it."""
 
@@ -67,7 +65,9 @@ class Operation(Future[Any]):
         self.order = 0
         """Its place among the run's settled operations; 0 until it settles."""
         self.kind = OK
+        self.data = b""
         self.value = UNREAD
+        """What `data` holds. Both may be set before it settles, by whoever makes the entry."""
         self.watchers: list[Watcher] = []
         self.cancelling = self.excused = self.forsaken = False
         self.notes = NO_NOTES
@@ -144,11 +144,13 @@ class Operation(Future[Any]):
         run = self.run
         del run.open[self.op]
         self.order = run.settled = run.settled + 1
-        self.kind = kind
-        self.data = data
+        if data is not self.data:
+            self.data, self.value = data, UNREAD
         self.release()
-        if kind == ERROR and self.op > 0:
-            run.note_failure(self)
+        if kind:
+            self.kind = kind
+            if kind == ERROR and self.op > 0:
+                run.note_failure(self)
         for watcher in self.watchers:
             watcher.wake(self)
         self.watchers.clear()
@@ -186,7 +188,7 @@ class Operation(Future[Any]):
             self.run.wait_until(self, None)
         elif not self.run.wait_for(self, checks.seconds(timeout, "timeout")):
             raise self.timed_out()
-        value = self.read()
+        value = self.read() if self.value is UNREAD else self.value
         if self.kind != OK:
             raise value
         return value
