@@ -26,6 +26,8 @@ class KeyChange(Struct, gc=False):
     start: int | None = None
     """Where `entries` go in the transcript, replacing any from there on."""
     entries: list[bytes] = []
+    follows: bool = False
+    """Whether they only follow those of an earlier change of this version."""
 
 
 def load(db: Database, gate: str, cache: Mapping[str, KeyState]) -> KeyState:
@@ -57,8 +59,9 @@ def change(db: Database, change: KeyChange, succeeded: bool) -> None:
     if change.memory is not None and succeeded:
         db.run("UPDATE keys SET memory = ?, version = ? WHERE gate = ?", change.memory, change.version, gate)
     if start is not None:
-        db.run("UPDATE keys SET version = ? WHERE gate = ? AND version <> ?", change.version, gate, change.version)
-        db.run("DELETE FROM transcripts WHERE gate = ? AND position >= ?", gate, start)
+        if not change.follows:
+            db.run("UPDATE keys SET version = ? WHERE gate = ?", change.version, gate)
+            db.run("DELETE FROM transcripts WHERE gate = ? AND position >= ?", gate, start)
         db.run_rows(
             "INSERT INTO transcripts (gate, position, data) SELECT * FROM {rows}",
             "tib",

@@ -42,6 +42,8 @@ def optional_integer(value: Any, what: str, least: int = 1) -> int | None:
 
 
 def identifier(value: Any, what: str, most_bytes: int = MOST_ID_BYTES) -> str:
+    if type(value) is str and 0 < len(value) <= most_bytes and value.isascii() and value.isprintable():
+        return value
     if not isinstance(value, str):
         raise WrongType(f"{what} must be a string, not {preview(value)}.")
     if not value:

@@ -189,8 +189,8 @@ class Commits:
                 self._logs.append(tree.root)
             else:
                 worker.send(tree.top, Entry(EVENTS, 0, 0.0, pack(page)))
-        if tree.tallied and tree.tallies:
-            worker.batch.tallies += [(tree.root, name, tree.tallies[name]) for name in sorted(tree.tallied)]
+        if tree.tallied:
+            worker.batch.tallies += [(tree.root, *tally) for tally in sorted(tree.tallied.items())]
             tree.tallied = None
 
     def _answer(self, receipt: Receipt) -> None:

@@ -216,13 +216,11 @@ class Context:
         If a total would then be over its limit, adds nothing and returns None.
         """
         run = self._run
-        for name, amount in (*amounts.items(), *(limits or {}).items()):
-            checks.integer(amount, f"The tally {checks.identifier(name, 'A name')}", least=-(1 << 62))
-        request = codec.encode([dict(amounts), dict(limits or {})])
+        request = _tallies(amounts), _tallies(limits or {})
         if run.tree.top != run.tree.root:
-            totals = RemoteTally(run, request).result()
+            totals = RemoteTally(run, codec.encode(request)).result()
         else:
-            totals = codec.decode(self._once("tally", lambda _: run.tree.tally(request)))
+            totals = codec.decode(self._once("tally", lambda _: run.tree.tally(*request)))
         if isinstance(totals, str):
             raise InvalidArgument(f"The tally {totals} would pass 2**63. Count in larger units.")
         return totals
@@ -344,6 +342,13 @@ class Context:
     def _locals(self) -> Locals:
         self._run.enter()
         return self._run.locals()
+
+
+def _tallies(amounts: Mapping[str, int]) -> dict[str, int]:
+    return {
+        checks.identifier(name, "A name"): int(checks.integer(amount, f"The tally {name}", least=-(1 << 62)))
+        for name, amount in amounts.items()
+    }
 
 
 def make_call(run: "Execution", fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

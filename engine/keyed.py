@@ -85,6 +85,8 @@ class Keyed:
         self._found = run.replay and run.replay.key
         self._memory: dict[Any, Any] | None = None
         self._transcript: Transcript | None = None
+        self._saved: int | None = None
+        """The transcript's length when this last saved it."""
 
     def is_stale(self) -> bool:
         """Whether other runs have changed the key since this one read it, which only a retry can meet."""
@@ -115,7 +117,9 @@ class Keyed:
         transcript = self._transcript
         if transcript is not None and (start := transcript.unsaved) is not None:
             transcript.unsaved = None
-            changes.append(self._change(start=start, entries=self.state.transcript[start:]))
+            entries, follows = self.state.transcript[start:], start == self._saved
+            self._saved = start + len(entries)
+            changes.append(self._change(start=start, entries=entries, follows=follows))
 
     def save_memory(self, changes: list[KeyChange]) -> None:
         """Raises Unstorable."""

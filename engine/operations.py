@@ -65,7 +65,7 @@ class Operation(Future[Any]):
         self.order = 0
         """Its place among the run's settled operations; 0 until it settles."""
         self.kind = OK
-        self.data = b""
+        self.data: bytes = b""
         self.value = UNREAD
         """What `data` holds. Both may be set before it settles, by whoever makes the entry."""
         self.watchers: list[Watcher] = []

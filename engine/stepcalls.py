@@ -43,10 +43,10 @@ class StepAttempt(Attempt):
 
 class StepCall(Call):
     __slots__ = ("deadline", "failures", "passes", "step", "timer")
-    step: "Step[..., Any]"  # pyright: ignore[reportIncompatibleVariableOverride]
+    step: "Step[..., Any]"
 
     def __init__(self, step: "Step[..., Any]", run: "Execution", *call: Any) -> None:
-        self.step = step
+        self.step = step  # pyright: ignore[reportIncompatibleVariableOverride]
         self.failures = 0
         self.passes: tuple[Pass, ...] = ()
         self.timer: Timer | None = None

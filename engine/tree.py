@@ -1,7 +1,8 @@
 """What the loaded runs under one lease share."""
 
+from collections.abc import Mapping
 from contextvars import Context
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..durable import codec
 from ..durable.queries import FIRST_OFFSET
@@ -52,25 +53,26 @@ class Tree(Share):
         self.events: list[Event] = []
         """Those not yet stored."""
         self.tallies: dict[str, int] | None = None
-        self.tallied: set[str] | None = None
+        self.tallied: dict[str, int] | None = None
+        """Those not yet stored."""
 
     def add(self, event: Event) -> None:
         self.events.append(event)
         self.changed[self] = None
 
-    def tally(self, request: bytes) -> bytes:
+    def tally(self, amounts: Mapping[str, int], limits: Mapping[str, int]) -> bytes:
         """Adds the amounts and answers with the totals; or with None at a limit, or a name that would overflow."""
-        asked: Any = codec.decode(request)
-        amounts: dict[str, int] = asked[0]
-        limits: dict[str, int] = asked[1]
         tallies = self.tallies = self.tallies or {}
-        totals = {name: tallies.get(name, 0) + amounts.get(name, 0) for name in amounts | limits}
-        if any(totals[name] > limit for name, limit in limits.items()):
-            return codec.encode(None)
-        if huge := [name for name, total in totals.items() if abs(total) >= 1 << 63]:
-            return codec.encode(huge[0])
-        if changed := {name for name, amount in amounts.items() if amount}:
-            tallies.update((name, totals[name]) for name in changed)
-            self.tallied = changed | (self.tallied or set())
-            self.changed[self] = None
+        totals = {name: tallies.get(name, 0) + amounts.get(name, 0) for name in (*amounts, *limits)}
+        for name, limit in limits.items():
+            if totals[name] > limit:
+                return codec.encode(None)
+        for name, total in totals.items():
+            if abs(total) >= 1 << 63:
+                return codec.encode(name)
+        for name, amount in amounts.items():
+            if amount:
+                self.tallied = self.tallied or {}
+                self.tallied[name] = tallies[name] = totals[name]
+                self.changed[self] = None
         return codec.encode(totals)

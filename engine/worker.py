@@ -8,7 +8,7 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from ..durable import claims
+from ..durable import claims, codec
 from ..durable.batch import Batch
 from ..durable.database import Database
 from ..durable.errors import LeaseLost, StoreError
@@ -292,7 +292,8 @@ class Worker:
             for event in unpack_events(entry.data):
                 run.tree.add(event)
         elif kind == TALLY:
-            self.send(entry.text, Entry(OK, entry.op, self.clock.now(), run.tree.tally(entry.data), "tally"))
+            totals = run.tree.tally(*codec.decode(entry.data))
+            self.send(entry.text, Entry(OK, entry.op, self.clock.now(), totals, "tally"))
         elif kind in (CLEAR, WRITTEN):
             run.clear(entry)
         elif kind == WAKE:

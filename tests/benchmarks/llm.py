@@ -19,6 +19,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
+from llm_contenders import CONTENDERS  # noqa: E402
+
 from bide.agents import LlmAgent, LlmCallsLimitExceeded, ParallelAgent, ToolCall, escalate  # noqa: E402
 from bide.agents.testing import ScriptedModel  # noqa: E402
 from bide.engine import Engine, RunCancelled, job  # noqa: E402
@@ -115,8 +117,8 @@ def peers(quick):
     if not PEERS_PYTHON.exists():
         report("side by side", "not measured: run tests/benchmarks/setup.sh first", "measured", False)
         return
-    steps, rounds = (100, 1) if quick else (500, 3)
-    results = {name: [] for name in ("bide", "langgraph", "google-adk")}
+    steps, rounds = (100, 1) if quick else (500, 5)
+    results = {name: [] for name in CONTENDERS}
     for _ in range(rounds):
         for name, found in results.items():
             with tempfile.TemporaryDirectory() as folder:
@@ -131,7 +133,7 @@ def peers(quick):
             f"{each[name] * 1e3:.2f} ms a step, {found['bytes'] / 1e6:.2f} MB",
         )
     # The peers' steps slow down as the conversation grows, so the targets hold at full size only.
-    for name in ("langgraph", "google-adk"):
+    for name in list(CONTENDERS)[1:]:
         ratio = each[name] / each["bide"]
         report(f"faster than {name}", f"{ratio:.1f}x", "15x at 500 steps", quick or ratio >= 15)
     size = results["bide"][0]["bytes"]

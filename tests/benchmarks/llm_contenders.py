@@ -12,6 +12,7 @@ import random
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -38,22 +39,53 @@ def bide(path, steps):
         yield lambda: engine.submit(agent, "go", key="user").result()
 
 
-@contextmanager
-def langgraph(path, steps):
-    from langchain_core.messages import AIMessage
-    from langgraph.checkpoint.sqlite import SqliteSaver
+def create_agent(model, saver):
+    from langchain import agents
+
+    return agents.create_agent(model, [fetch], checkpointer=saver)
+
+
+def create_react_agent(model, saver):
+    from langgraph import prebuilt
+
+    return prebuilt.create_react_agent(model, [fetch], checkpointer=saver)
+
+
+def bare_graph(model, saver):
+    """No agent: two nodes, which pass over LangChain's model layer too."""
     from langgraph.graph import START, MessagesState, StateGraph
     from langgraph.prebuilt import ToolNode, tools_condition
 
-    def model(_):
-        call = {"name": "fetch", "args": {"page": len(fetched)}, "id": f"call{len(fetched)}"}
-        return {"messages": [AIMessage("", tool_calls=[call]) if len(fetched) < steps else AIMessage("done")]}
+    graph = StateGraph(MessagesState).add_node("model", lambda _: {"messages": [model.reply()]})
+    graph.add_node("tools", ToolNode([fetch])).add_edge(START, "model").add_edge("tools", "model")
+    return graph.add_conditional_edges("model", tools_condition).compile(saver)
 
-    graph = StateGraph(MessagesState).add_node("model", model).add_node("tools", ToolNode([fetch]))
-    graph.add_edge(START, "model").add_conditional_edges("model", tools_condition).add_edge("tools", "model")
+
+@contextmanager
+def langgraph(build, path, steps):
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.messages import AIMessage
+    from langchain_core.outputs import ChatGeneration, ChatResult
+    from langgraph.checkpoint.sqlite import SqliteSaver
+
+    class Scripted(BaseChatModel):
+        @property
+        def _llm_type(self):
+            return "scripted"
+
+        def bind_tools(self, *_, **__):
+            return self
+
+        def reply(self):
+            call = {"name": "fetch", "args": {"page": len(fetched)}, "id": f"call{len(fetched)}"}
+            return AIMessage("", tool_calls=[call]) if len(fetched) < steps else AIMessage("done")
+
+        def _generate(self, *_, **__):
+            return ChatResult(generations=[ChatGeneration(message=self.reply())])
+
     config = {"configurable": {"thread_id": "user"}, "recursion_limit": 2 * steps + 10}
     with SqliteSaver.from_conn_string(str(path)) as saver:
-        agent = graph.compile(saver)
+        agent = build(Scripted(), saver)
         yield lambda: agent.invoke({"messages": ["go"]}, config, durability="sync")["messages"][-1].content
 
 
@@ -85,7 +117,12 @@ def google_adk(path, steps):
     yield lambda: asyncio.run(turn())
 
 
-CONTENDERS = {"bide": bide, "langgraph": langgraph, "google-adk": google_adk}
+# A name starts with its package's.
+CONTENDERS = {
+    "bide": bide,
+    **{f"langgraph {way.__name__}": partial(langgraph, way) for way in (create_agent, create_react_agent, bare_graph)},
+    "google-adk": google_adk,
+}
 
 
 def measure(name, steps, folder):
@@ -99,7 +136,7 @@ def measure(name, steps, folder):
     return {
         "seconds": seconds,
         "bytes": sum(file.stat().st_size for file in folder.iterdir()),
-        "version": version(name),
+        "version": version(name.split()[0]),
     }
 
 

@@ -41,7 +41,7 @@ print(capture(print, (1, "a"), {"k": None})[0], digest([Item({"a", "b", "c"}), F
 """
     env = os.environ | {"PYTHONHASHSEED": seed}
     output = subprocess.check_output([sys.executable, "-P", "-c", script], env=env, text=True)
-    assert output.strip() == "-6578080053340736981 -2991393378356662428"
+    assert output.strip() == "7117614902809265414 -2991393378356662428"
 
 
 def test_different_arguments_differ():
