@@ -229,7 +229,8 @@ class World:
 
     def check_rows(self):
         for run, status, reason, strikes in self.db.all("SELECT id, status, reason, strikes FROM runs"):
-            if status == "blocked" or strikes >= claims.MOST_STRIKES:
+            # A message can end a block in the commit that begins it, and leave only the reason.
+            if status == "blocked" or reason is not None or strikes >= claims.MOST_STRIKES:
                 self.ever_blocked.add(run)
             if status == "blocked" and "run.resolve()" not in reason and "the process died" not in reason:
                 self.ledger.fail("unchanged code is never blocked", reason)
