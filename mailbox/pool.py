@@ -25,6 +25,8 @@ class Pool:
         self.dispatched = 0
         self._queue: list[tuple[int, int, Work, Callable[[Work], None]]] = []
         self._bell: SimpleQueue[bool] = SimpleQueue()
+        self._ringing = False
+        """Whether a thread has yet to answer the bell, after which it looks at the queue."""
         self._open: dict[Work, bool] = {}
         """What is queued or running. Its thread and `abandon` race to pop the work from here."""
         self._threads = 0
@@ -46,7 +48,8 @@ class Pool:
         # Priority, rank and arrival in one number, which compares faster than three.
         place = (rank << 50) + self.dispatched
         heappush(self._queue, (place - (priority << 100) if priority else place, rank, work, run))
-        self._bell.put(True)
+        if not self._ringing:
+            self._ring()
         if self._threads < self.size:
             self._grow()
 
@@ -69,10 +72,28 @@ class Pool:
             self._threads += 1
             start_thread("pool", self._serve)
 
+    def _ring(self) -> None:
+        self._ringing = True
+        self._bell.put(True)
+
     def _serve(self) -> None:
         while self._bell.get():
-            _, self._rank, work, run = heappop(self._queue)
+            self._ringing = False
+            if not self._drain():
+                return
+
+    def _drain(self) -> bool:
+        """Runs work until none is queued. False if this thread has been abandoned."""
+        queue = self._queue
+        while queue:
+            try:
+                _, self._rank, work, run = heappop(queue)
+            except IndexError:
+                break
+            # Each thread wakes the next, in case its own work blocks. Woken together, they would fight over the GIL.
+            if queue and not self._ringing:
+                self._ring()
             run(work)
             if not self._open.pop(work, False):
-                return
-            del work
+                return False
+        return True
