@@ -22,6 +22,7 @@ from .handles import Run
 from .ids import Ids
 from .lookups import summary_of
 from .schedules import Schedule
+from .submissions import ROWS_AT_ONCE, Submissions
 from .telemetry import current_trace
 from .watchers import Cell
 
@@ -32,8 +33,6 @@ Ts = TypeVarTuple("Ts")
 
 Stored = tuple[dict[str, Cell], dict[str, str]]
 """By id: where results will be left, and what differs for each run whose id was taken."""
-
-ROWS_AT_ONCE = 1000
 
 
 class ManyOptions(TypedDict, total=False):
@@ -70,6 +69,7 @@ class Client:
     def __init__(self, store: Location, *, create: bool = True, read_only: bool = False) -> None:
         self._access = Access(store, "read" if read_only else "create" if create else "write", self._clock)
         self._ids = Ids(self._clock)
+        self._submissions = Submissions(self._access)
 
     def close(self) -> None:
         self._access.close()
@@ -200,12 +200,10 @@ class Client:
         return None
 
     def _store(self, rows: list[RunRow]) -> Stored:
-        return {}, queues.conflicts_among(rows, self._access.write(queues.enqueue, rows))
+        return {}, self._submissions.store(rows)
 
     async def _astore(self, rows: list[RunRow]) -> Stored:
-        import asyncio
-
-        return await asyncio.to_thread(self._store, rows)
+        return {}, await self._submissions.astore(rows)
 
     @overload
     def stream(
