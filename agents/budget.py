@@ -67,25 +67,30 @@ class Budget:
         Returns how many came before it: in the tree, or else those that named the same `counter`. May suspend.
         """
         place = "llm_calls" if counter is None else f"llm_calls:{counter}:{self.outermost}"
-        amounts = {"llm_calls": 1, place: 1}
-        tokens = () if self.token_budget is None else ("input_tokens", "output_tokens")
-        totals = self.ctx.tally(amounts | dict.fromkeys(tokens, 0), {"llm_calls": self.max_llm_calls})
+        limits = {"llm_calls": self.max_llm_calls}
+        if self.token_budget is not None:
+            limits["total_tokens"] = self.token_budget - 1
+        totals = self.ctx.tally({"llm_calls": 1, place: 1}, limits)
         if totals is None:
-            raise LlmCallsLimitExceeded(
-                f"{self.agent} needs another model call, and its tree of runs has made all {self.max_llm_calls} that "
-                "it may. Raise max_llm_calls, or set max_steps to end the loop without an error."
-            )
-        spent = sum(totals.get(name, 0) for name in tokens)
-        if self.token_budget is not None and spent >= self.token_budget:
-            self.ctx.tally(dict.fromkeys(amounts, -1))
-            raise TokenBudgetExceeded(
-                f"{self.agent} needs another model call, and its tree of runs has spent {spent} tokens of "
-                f"{self.token_budget}. Raise token_budget, or send less with max_messages."
-            )
+            raise self._exceeded()
         # A replayed tally lacks the counter if the model has been swapped since.
         return totals.get(place, totals["llm_calls"]) - 1
+
+    def _exceeded(self) -> Exception:
+        spent = self.ctx.tally({"llm_calls": 0, "total_tokens": 0}) or {}
+        calls, tokens = spent.get("llm_calls", 0), spent.get("total_tokens", 0)
+        needs = f"{self.agent} needs another model call, and its tree of runs has"
+        if self.token_budget is not None and tokens >= self.token_budget and calls < self.max_llm_calls:
+            return TokenBudgetExceeded(
+                f"{needs} spent {tokens} tokens of {self.token_budget}. Raise token_budget and retry the run, or "
+                "send less with max_messages."
+            )
+        return LlmCallsLimitExceeded(
+            f"{needs} made all {self.max_llm_calls} that it may. Raise max_llm_calls and retry the run, or set "
+            "max_steps to end the loop without an error."
+        )
 
     def spend(self, usage: Usage) -> None:
         """May suspend."""
         if usage.total_tokens:
-            self.ctx.tally({"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens})
+            self.ctx.tally({name: getattr(usage, name) for name in ("input_tokens", "output_tokens", "total_tokens")})

@@ -209,10 +209,9 @@ def events(db: Database, top: str, after: int) -> list[tuple[int, Event]]:
     return found
 
 
-def events_of_kinds(db: Database, top: str, kinds: tuple[str, ...]) -> Iterator[Event]:
+def events_of_kinds(db: Database, top: str, kinds: tuple[str, ...], after: int) -> Iterator[Event]:
     """Oldest first. A log is mostly streamed text, so pages that do not spell one of the kinds are not unpacked."""
     spelled = re.compile("|".join(map(re.escape, kinds)).encode()).search
-    after = 0
     while rows := db.all(
         "SELECT last, page FROM events WHERE run = ? AND last > ? ORDER BY last LIMIT 512", top, after
     ):

@@ -12,6 +12,7 @@ from ..durable.replay import has, outcome_of
 from ..mailbox import ContinuationNative, Work
 from .arguments import summarize
 from .definitions import Definition, encode_input
+from .errors import KeyCycle
 from .futures import RunFuture
 from .operations import Operation
 from .telemetry import current_trace
@@ -24,7 +25,7 @@ _NO_CONTEXT = Context()
 
 
 class Child(Operation, RunFuture[Any]):
-    __slots__ = ("detached", "id")
+    __slots__ = ("detached", "gate", "id")
 
     def __init__(
         self,
@@ -42,6 +43,7 @@ class Child(Operation, RunFuture[Any]):
         definition = run.worker.agents.get(agent) or (None if _is_next(run, name) else run.worker.definition(agent))
         Operation.__init__(self, run, name, digest_arguments(args, kwargs, (key, detach)), summarize(args, kwargs))
         self.detached = detach
+        self.gate = None if key is None else gate_of(agent, key)
         if not self.notes and (spare := self.spare()):
             self.note(CHILD, spare[0].data)
         if self.notes:
@@ -122,7 +124,17 @@ class Child(Operation, RunFuture[Any]):
             run.worker.send(self.id, Entry(CANCEL, 0, run.clock.now()))
 
     def park(self, task: "Task", timer: Operation | None) -> None:
+        if timer is None:
+            self.refuse_endless_wait()
         park_for_child(self, task, timer)
+
+    def refuse_endless_wait(self) -> None:
+        """The store finds the cycles of other children, but cannot know that a detached one is waited for."""
+        if self.detached and self.gate and self.gate == self.run.heritage.under and not (self.order or self.cancelling):
+            raise KeyCycle(
+                f"The wait for {self} would never end: that needs a key which is held until this run ends. Do not "
+                "wait for it, or give it another key."
+            )
 
 
 def park_for_child(wait: Operation, task: "Task", timer: Operation | None) -> None:

@@ -22,19 +22,21 @@ from typing import (
     overload,
 )
 from uuid import UUID
+from zlib import crc32
 
 from msgspec.structs import replace
 
 from ..durable import codec, fingerprint
 from ..durable.lookup import short_name
-from ..durable.records import DONE, PATCH, SIGNAL, Entry
-from . import checks, logs
+from ..durable.packing import checksum_of
+from ..durable.records import PATCH, SIGNAL, Entry
+from . import checks, logs, tallies
 from .arguments import summarize
 from .calls import Call
 from .checks import Duration
 from .children import Child
 from .definitions import Agent, Definition, encode_input, name_of_agent
-from .errors import Continue, InvalidArgument, WrongPlace, WrongType
+from .errors import Continue, WrongPlace, WrongType
 from .futures import Future, Outcome, RunFuture
 from .groups import Group, lazy_map
 from .guarded import GuardedCall
@@ -42,7 +44,7 @@ from .keyed import NoMemory, Transcript
 from .stepcalls import StepCall
 from .steps import Step
 from .tree import check_event_kind
-from .waits import Receive, RemoteTally, Sleep
+from .waits import Receive, Sleep
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -71,7 +73,9 @@ class Locals:
         self.state: dict[Any, Any] = {}
         self.outputs: list[Any] = []
         self.patches: dict[str, bool] = {}
-        self.uuids = 0
+        self.uuids = self.unread_maps = 0
+        self.refusal: tuple[tuple[int, int], int] | None = None
+        """Of the last refused tally: where a retry goes on from, if the run fails with so many operations begun."""
 
     @cached_property
     def random(self) -> random.Random:
@@ -156,9 +160,11 @@ class Context:
     ) -> Iterator[tuple[T, Outcome[Any]]]: ...
     def map(self, target: Any, items: Iterable[T], /, limit: int = MAP_LIMIT) -> Iterator[tuple[T, Outcome[Any]]]:
         """Runs an agent or a callable on each item, at most `limit` ahead of the reader. Each step may suspend."""
-        self._run.enter()
+        own = self._locals
         start: Any = self.submit if isinstance(target, Definition | str) else self.start
-        return lazy_map(partial(start, target), iter(items), checks.integer(limit, "ctx.map's limit"))
+        outcomes = lazy_map(own, partial(start, target), iter(items), checks.integer(limit, "ctx.map's limit"))
+        own.unread_maps += 1
+        return outcomes
 
     def sleep(self, duration: Duration) -> None:
         """A durable timer. Suspends."""
@@ -185,7 +191,8 @@ class Context:
         run = self._run
         checks.identifier(run_id, "A run's id")
         data = codec.encode(value, f"the signal {checks.name(name, 'A name')}")
-        self._once(f"send {name}", lambda _: run.worker.send(run_id, Entry(SIGNAL, 0, run.clock.now(), data, name)))
+        signal = Entry(SIGNAL, 0, run.clock.now(), data, name)
+        run.once(f"send {name}", lambda _: run.worker.send(run_id, signal), crc32(run_id.encode(), checksum_of(data)))
 
     def emit(self, event: object) -> None:
         """Triggers this run's actions for the event. They start when this one next waits. Never suspends."""
@@ -201,41 +208,24 @@ class Context:
         """Adds to the run's outputs, which are events, and the result of an `Agent`."""
         run = self._run
         data = codec.encode(value, "the output")
-        self._once("output", partial(run.announce, "output", data), fingerprint.digest(value), summarize((value,), {}))
+        announce = partial(run.announce, "output", data)
+        run.once("output", announce, fingerprint.digest(value), summarize((value,), {}), exact=True)
         if isinstance(run.definition, Agent):
             run.locals().outputs.append(codec.decode(data))
 
     def publish(self, value: Any, *, kind: str = "published") -> None:
         """Adds an event to the run's log, once."""
         check_event_kind(checks.name(kind, "An event's kind"))
-        self._once(f"publish {kind}", partial(self._run.announce, kind, codec.encode(value, "the published value")))
+        data = codec.encode(value, "the published value")
+        self._run.once(f"publish {kind}", partial(self._run.announce, kind, data), checksum_of(data))
 
     def tally(self, amounts: Mapping[str, int], limits: Mapping[str, int] | None = None) -> dict[str, int] | None:
         """Adds to counters that the whole tree shares, and returns their totals. May suspend.
 
         If a total would then be over its limit, adds nothing and returns None.
         """
-        run = self._run
-        request = _tallies(amounts), _tallies(limits or {})
-        if run.tree.top != run.tree.root:
-            totals = RemoteTally(run, codec.encode(request)).result()
-        else:
-            totals = codec.decode(self._once("tally", lambda _: run.tree.tally(*request)))
-        if isinstance(totals, str):
-            raise InvalidArgument(f"The tally {totals} would pass 2**63. Count in larger units.")
-        return totals
-
-    def _once(self, name: str, act: Callable[[int], bytes | None], digest: int = 0, text: str = "") -> bytes:
-        """Does something that takes effect at once, unless the journal says that it has been done."""
-        run = self._run
-        op = run.begin_operation(cancellable=False)
-        replay = run.replay
-        if replay is not None and (entries := run.match(op, name, digest, text, True)):
-            return entries[0].data
-        spare = replay and replay.spare(op, name, digest)
-        data = spare[0].data if spare else act(op) or b""
-        run.record(Entry(DONE, op, run.clock.now(), data, name, digest, text))
-        return data
+        self._run.enter()
+        return tallies.tally(self._run, amounts, limits or {})
 
     @property
     def run_id(self) -> str:
@@ -342,13 +332,6 @@ class Context:
     def _locals(self) -> Locals:
         self._run.enter()
         return self._run.locals()
-
-
-def _tallies(amounts: Mapping[str, int]) -> dict[str, int]:
-    return {
-        checks.identifier(name, "A name"): int(checks.integer(amount, f"The tally {name}", least=-(1 << 62)))
-        for name, amount in amounts.items()
-    }
 
 
 def make_call(run: "Execution", fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -226,19 +226,20 @@ class Execution(Journal):
             return None
         return (self.row.started or self.row.created) + seconds
 
-    def _start_deadline(self) -> None:
+    def _timeout(self) -> Entry | None:
         deadline = self.deadline()
-        if deadline is not None and self._timer is None:
-            timeout = Entry(CANCEL, 0, deadline, name="timeout")
-            self._timer = self.worker.at(deadline, lambda: self.worker.receive(self, timeout))
+        return None if deadline is None else Entry(CANCEL, 0, deadline, name="timeout")
+
+    def _start_deadline(self) -> None:
+        if self._timer is None and (timeout := self._timeout()):
+            self._timer = self.worker.at(timeout.at, lambda: self.worker.receive(self, timeout))
 
     def overdue(self) -> Entry | None:
         """What it ends with if its timeout has passed: that, or a cancel, which outranks it."""
-        deadline = self.deadline()
-        if deadline is None or deadline > self.clock.now():
+        timeout = self._timeout()
+        if timeout is None or timeout.at > self.clock.now():
             return None
-        cancels = (step for step in self.steps if step.kind == CANCEL and not step.name)
-        return next(cancels, Entry(CANCEL, 0, deadline, name="timeout"))
+        return next((step for step in self.steps if step.kind == CANCEL and not step.name), timeout)
 
     # Waiting.
 
@@ -321,6 +322,8 @@ class Execution(Journal):
         causes = reasons.chain_of(error)
         suspects = [*(self._failed or ()), *([self._timed_out] if self._timed_out else ())]
         points = [op.point for op in suspects if id(op.value) in causes or (op.kind and op.value is UNREAD)]
+        if self._locals and (refusal := self._locals.refusal) and refusal[1] == self.ops:
+            points.append(refusal[0])
         self._stop(min(points, default=(self.applied, self.ops)))
 
     def _stop(self, point: tuple[int, int]) -> None:
@@ -361,6 +364,8 @@ class Execution(Journal):
             self.end_cancelled(self.cancel)
             return
         if self.error is None:
+            if self._locals and self._locals.unread_maps:
+                logger(run=self.id).warning("a ctx.map did nothing, since the action never looped over it")
             try:
                 if isinstance(self.definition, Agent):
                     self.result = codec.encode(self.locals().outputs, f"the outputs of {self.definition.name}")

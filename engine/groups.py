@@ -14,6 +14,7 @@ from .operations import Operation
 from .waits import Sleep
 
 if TYPE_CHECKING:
+    from .context import Locals
     from .execution import Execution
     from .tasks import Task
 
@@ -87,6 +88,10 @@ class Group(Generic[T_co]):
         deadline = self._deadline(timeout)
         if not self._members:
             return True
+        if timeout is None and self._run.heritage.under is not None:
+            for member in self._members:
+                if isinstance(member, Child):
+                    member.refuse_endless_wait()
         wait = _InOrder(self._run, self._members, past_failures)
         try:
             return deadline.wait_for(wait)
@@ -189,7 +194,10 @@ class _Arrivals(Operation):
         return self._finished.popleft()
 
 
-def lazy_map(start: Callable[[T], Operation], items: Iterator[T], limit: int) -> Iterator[tuple[T, Outcome[Any]]]:
+def lazy_map(
+    own: "Locals", start: Callable[[T], Operation], items: Iterator[T], limit: int
+) -> Iterator[tuple[T, Outcome[Any]]]:
+    own.unread_maps -= 1
     window: deque[tuple[T, Operation]] = deque()
     for item in items:
         operation = start(item)

@@ -185,7 +185,7 @@ class Run(Generic[R_co]):
 
     def requests(self) -> list[Request]:
         """The approvals and tool results that the run and its descendants are waiting for, oldest first."""
-        return [Request(self._access, *fields) for fields in self._access.read(open_requests, self.id)]
+        return self._access.read(open_requests, self._access, self.id)
 
     def tallies(self) -> dict[str, int]:
         """The counters of the run's tree; see `ctx.tally`."""

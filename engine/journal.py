@@ -4,10 +4,11 @@
 # pyright: reportArgumentType=false
 
 from collections import deque
+from collections.abc import Callable
 from contextvars import Context
 from typing import TYPE_CHECKING
 
-from ..durable.records import UNKNOWN, Entry
+from ..durable.records import DONE, UNKNOWN, Entry
 from ..durable.replay import Replay, describe
 from . import reasons
 from .calls import Call
@@ -94,7 +95,9 @@ class Journal(Scheduler):
         """Whether the code that is running now has run before."""
         return self.replay is not None and self.applied <= max(self.replay.applied, 0)
 
-    def match(self, op: int, name: str, digest: int, text: str, always_noted: bool) -> list[Entry] | None:
+    def match(
+        self, op: int, name: str, digest: int, text: str, always_noted: bool, exact: bool = True
+    ) -> list[Entry] | None:
         """The journal's entries for the operation that the code has just made. Halts on a mismatch."""
         replay = self.replay
         assert replay is not None
@@ -103,11 +106,27 @@ class Journal(Scheduler):
         entries = replay.records.pop(op, None)
         if entries is not None:
             first = entries[0]
-            if first.name != name or first.digest != digest:
+            if first.name != name or (first.digest != digest and exact):
                 raise self.halt(reasons.mismatch(first, name, text), op)
         elif always_noted and replay.records:
             raise self.halt(reasons.unexpected(name, text), op)
         return entries
+
+    def once(
+        self, name: str, act: Callable[[int], bytes | None], digest: int, text: str = "", exact: bool = False
+    ) -> bytes:
+        """Does something that takes effect at once, unless the journal says that it has been done.
+
+        A retry does it anew if the digest differs. Replay minds that only if it must be `exact`.
+        """
+        op = self.begin_operation(cancellable=False)
+        replay = self.replay
+        if replay is not None and (entries := self.match(op, name, digest, text, True, exact)):
+            return entries[0].data
+        spare = replay and replay.spare(op, name, digest)
+        data = spare[0].data if spare else act(op) or b""
+        self.record(Entry(DONE, op, self.worker.clock.now(), data, name, digest, text))
+        return data
 
     def halt(self, why: str, op: int = 0) -> Unwind:
         """Blocks the run. An action that finds out raises the result, and can do nothing more if it catches it."""

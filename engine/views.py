@@ -78,8 +78,8 @@ def run_view(
         args, kwargs = _split_input(inputs.value)
         data = queries.value(db, id, "result")
         result = excerpts.of_stored(data, size) if data and row.status == "succeeded" else None
-        requests = open_requests(db, id)
-        waits, more_waits = _waits(db, row, history, {(run, signal) for _, _, run, signal, *_ in requests})
+        requests = open_requests(db, client._access, id)
+        waits, more_waits = _waits(db, row, history, {(each.run_id, each.signal) for each in requests})
         blocked = [] if row.status in FINISHED else queries.all_blocked_under(db, row)
         blocked.sort(key=lambda found: found[0] != id)
         return _row(row) | {
@@ -90,9 +90,9 @@ def run_view(
             "waits": waits,
             "more_waits": more_waits,
             "requests": [
-                {"id": name, "kind": kind, "run_id": run, "signal": signal, "tool": tool}
-                | {"arguments": excerpts.of_value(given, size).value}
-                for name, kind, run, signal, tool, given in requests
+                {"id": each.id, "kind": each.kind, "run_id": each.run_id, "signal": each.signal, "tool": each.tool}
+                | {"arguments": excerpts.of_value(each.arguments, size).value}
+                for each in requests
             ],
             "blocked": [
                 _blocked(summary_of(db, run), history if run == id else _history(db, run)[0])

@@ -1,10 +1,10 @@
-"""Operations that only wait: for a time, for a signal, or for the top of the tree."""
+"""Operations that only wait: for a time, or for a signal."""
 
 from collections import deque
 from typing import TYPE_CHECKING
 
 from ..durable import codec
-from ..durable.records import CLOSED, OK, TALLY, TIMER, WAIT, WITHDRAWN, Entry
+from ..durable.records import CLOSED, OK, TIMER, WAIT, WITHDRAWN, Entry
 from ..durable.replay import has
 from ..mailbox import Timer
 from .errors import WrongPlace
@@ -102,19 +102,3 @@ class Receive(Operation):
             self.run.signals().offer(signal, first=True)
             return True
         return unfinished
-
-
-class RemoteTally(Operation):
-    """A tally asked of the worker that has the top of the tree."""
-
-    __slots__ = ()
-
-    def __init__(self, run: "Execution", request: bytes) -> None:
-        super().__init__(run, "tally")
-        self.data = request
-        self.start()
-
-    def launch(self) -> None:
-        run = self.run
-        if self.note_once(WAIT) or self.spare():
-            run.worker.send(run.tree.top, Entry(TALLY, self.op, run.clock.now(), self.data, text=run.id))

@@ -3,6 +3,7 @@ import pytest
 from bide.agents import LlmAgent, ToolCall, ToolResult, approvals, tool, tool_requests
 from bide.agents.testing import ScriptedModel
 from bide.engine import Client, RunCancelled
+from bide.engine.requests import Questions
 from bide.engine.testing import TestEngine
 
 
@@ -145,3 +146,47 @@ def test_an_external_tool_can_need_approval_first(store, refund):
         engine.settle()
         assert tool_requests(run)[0].resolve("sent")
         assert run.result() == "sent"
+
+
+@pytest.mark.parametrize("delegated", [False, True])
+def test_an_approval_that_a_runs_timeout_closed_is_open_again_after_each_retry(store, refund, paid, delegated):
+    agent = reporter("clerk", refunds(5), [tool(refund, approval=True)])
+    if delegated:
+        agent = reporter("manager", ToolCall("clerk", {"prompt": "go"}), [agent])
+    with TestEngine([agent], store=store) as engine:
+        run = engine.submit(agent, "go", key="k", timeout=60)
+        engine.settle()
+        [approval] = approvals(run)
+        for _ in range(2):
+            engine.advance(60)
+            assert (run.status, approvals(run), approval.approve()) == ("failed", [], False)
+            run.retry()
+            engine.settle()
+            assert [each.id for each in approvals(run)] == [approval.id]
+        assert approval.approve()
+        assert (run.result(), paid) == ("paid 5", [5])
+
+
+def test_an_approval_that_times_out_after_a_retry_is_closed(store, refund, paid):
+    tools = [tool(refund, approval=True, approval_timeout=90), tool(lambda: None, name="hold", external=True)]
+    agent = reporter("clerk", [*refunds(5), ToolCall("hold")], tools)
+    with TestEngine([agent], store=store) as engine:
+        run = engine.submit(agent, "go", timeout=60)
+        engine.advance(60)
+        run.retry()
+        engine.settle()
+        [approval] = approvals(run)
+        engine.advance(45)
+        assert (approvals(run), approval.approve(), paid) == ([], False, [])
+        assert len(tool_requests(run)) == 1
+
+
+def test_answering_many_approvals_reads_each_question_once(refund, monkeypatch):
+    agent = reporter("clerk", refunds(*range(50)), [tool(refund, approval=True)])
+    with TestEngine([agent]) as engine:
+        waiting = approvals(started(engine, agent))
+        heard, hear = [], Questions._hear
+        monkeypatch.setattr(Questions, "_hear", lambda self, event: (heard.append(event.kind), hear(self, event)))
+        assert all(each.approve() for each in waiting)
+        assert "approval" not in heard
+        assert heard.count("answered") < 50

@@ -143,6 +143,31 @@ def test_the_token_budget_covers_the_tree(store):
         assert usage(run) == Spent(3, 75, 25)
 
 
+@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize(
+    ("limit", "error"), [("max_llm_calls", LlmCallsLimitExceeded), ("token_budget", TokenBudgetExceeded)]
+)
+def test_a_retry_goes_past_a_limit_only_once_it_has_been_raised(store, limit, error, spread):
+    model = ScriptedModel(
+        lambda request: Reply(tool_calls=(ADD,), usage=Usage(1, 0)) if len(request.messages) < 9 else "ok"
+    )
+    top = job(lambda ctx: ctx.submit("a", "go", key="k").result(), name="top")
+
+    def agents(most):
+        return [top, LlmAgent("a", model, tools=[add], spread=spread, **{limit: most})]
+
+    with TestEngine(agents(2), store=store) as engine:
+        run = engine.submit(top)
+        for most, later in ((2, 2), (2, 3), (3, 5)):
+            with pytest.raises(error, match=f"all {most} |{most} tokens of {most}"):
+                run.result(30)
+            assert model.requests == most
+            engine.restart(agents(later))
+            run.retry()
+        assert (run.result(30), model.requests, usage(run)) == ("ok", 5, Spent(5, 4, 0))
+        assert len(conversation(engine, "a", "k")) == 10
+
+
 def test_max_steps_ends_the_loop_without_an_error(store):
     model = ScriptedModel(lambda _: ["Still going.", ADD])
     assert answer(store, LlmAgent("a", model, tools=[add], max_steps=3)) == "Still going."

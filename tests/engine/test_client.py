@@ -2,6 +2,7 @@ import asyncio
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -294,6 +295,48 @@ def test_the_async_forms_do_what_the_plain_ones_do(store, through):
             assert await api.aprune(0) == 6
 
     asyncio.run(main())
+
+
+def test_submissions_that_wait_together_share_a_commit_and_each_hears_its_own_outcome(client, monkeypatch):
+    writes, write = [], client._access.db.write
+    gate = threading.Event()
+    monkeypatch.setattr(client._access.db, "write", lambda work: (writes.append(gate.wait(30)), write(work))[1])
+
+    async def main():
+        asked = [("taken", 1), ("taken", 1), ("taken", 2), *((f"r{number}", number) for number in range(40))]
+        tasks = [asyncio.create_task(client.asubmit(echo, count, id=id)) for id, count in asked]
+        await asyncio.sleep(0)
+        gate.set()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    first, same, conflict, *others = asyncio.run(main())
+    assert (first, type(conflict), len(writes) <= 2) == (same, RunConflict, True)
+    assert [run.input()[0] for run in others] == [(number,) for number in range(40)]
+    assert len(client.runs()) == 41
+
+
+def test_a_failed_commit_is_reported_to_all_who_shared_it_and_none_of_theirs_is_stored_later(client, monkeypatch):
+    async def main():
+        return await asyncio.gather(*(client.asubmit(echo) for _ in range(20)), return_exceptions=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(client._access.db, "write", Mock(side_effect=StoreError("The disk is full.")))
+        assert {str(error) for error in asyncio.run(main())} == {"The disk is full."}
+    assert [client.submit(echo)] == client.runs()
+
+
+def test_a_submission_that_is_given_up_before_its_turn_is_never_stored(client):
+    async def main():
+        loop, gate = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        hog = loop.run_in_executor(None, gate.wait, 30)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(client.asubmit(echo), 0.01)
+        gate.set()
+        await hog
+
+    asyncio.run(main())
+    assert [client.submit(echo)] == client.runs()
 
 
 @pytest.mark.parametrize(

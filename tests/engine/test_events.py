@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from unittest.mock import Mock
 
 import pytest
 
@@ -358,3 +360,11 @@ def test_bad_reading_is_refused(engine):
         engine.submit(talk, []).events(after=-1)
     with pytest.raises(WrongPlace, match=r"with engine\.stream"):
         list(engine.stream(talk, []))
+
+
+def test_events_do_not_make_a_wait_for_the_result_read_the_store(sqlite_store, monkeypatch):
+    talker = job(lambda ctx: [ctx.publish(ctx.call(time.sleep, 0.001)) for _ in range(50)], name="talker")
+    with Engine(sqlite_store, [talker]) as engine:
+        monkeypatch.setattr(engine._access, "read", reads := Mock(wraps=engine._access.read))
+        engine.submit(talker, key="k").result()
+        assert reads.call_count <= 3

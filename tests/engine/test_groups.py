@@ -73,6 +73,16 @@ def test_results_raises_the_first_error_in_input_order_and_catching_it_covers_th
     assert result_of(store, several) == "handled"
 
 
+def test_results_raises_a_failure_without_waiting_for_later_members(store):
+    def main(ctx):
+        never = ctx.signal("never")
+        with pytest.raises(ZeroDivisionError):
+            ctx.combine([ctx.submit(inverse, 1), ctx.submit(inverse, 0), never]).results()
+        return never.done()
+
+    assert result_of(store, main) is False
+
+
 def test_await_all_gives_every_outcome_and_a_timeout_keeps_the_finished_ones(store):
     effects = Effects()
 
@@ -134,6 +144,19 @@ def test_map_pairs_each_item_with_its_outcome_in_input_order(store, target):
         return [(item, outcome.ok, outcome.value) for item, outcome in ctx.map(target, [4, 0, 2, 1], limit=2)]
 
     assert result_of(store, each) == [(4, True, 0.25), (0, False, None), (2, True, 0.5), (1, True, 1.0)]
+
+
+def test_a_map_that_is_never_read_is_logged(store, caplog):
+    def unread(ctx):
+        ctx.map(invert, [1])
+
+    def read(ctx):
+        next(ctx.map(invert, [1, 2]))
+
+    result_of(store, read)
+    assert caplog.messages == []
+    result_of(store, unread)
+    assert ["never looped over it" in message for message in caplog.messages] == [True]
 
 
 def test_map_draws_from_an_endless_input_no_further_than_its_limit(store):

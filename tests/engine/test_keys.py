@@ -284,6 +284,28 @@ def test_a_cycle_is_seen_through_a_run_without_a_key(engine):
         engine.submit(touch, [None, None, "a"], key="a").result()
 
 
+@pytest.mark.parametrize(
+    "wait",
+    [lambda ctx, child: child.result(), lambda ctx, child: ctx.combine([ctx.start(int), child]).await_all()],
+    ids=["alone", "in a group"],
+)
+def test_waiting_for_a_detached_child_that_needs_your_key_raises_and_the_child_goes_on(store, wait):
+    @job
+    def relay(ctx, first):
+        if first:
+            child = ctx.submit(relay, False, key=ctx.key, detach=True)
+            assert not child.wait(timeout=1).ok
+            assert ctx.submit(relay, False, key="other", detach=True).result() == "ran"
+            wait(ctx, child)
+        return "ran"
+
+    with TestEngine([relay], store=store) as engine:
+        run = engine.submit(relay, True, key="k")
+        with pytest.raises(KeyCycle, match="would never end"):
+            run.result()
+        assert [child.result() for child in run.children()] == ["ran", "ran"]
+
+
 @pytest.mark.parametrize("ring", ["ab", "abc"])
 def test_of_trees_that_need_each_others_keys_one_fails_and_the_rest_finish(engine, ring):
     runs = [engine.submit(touch, ring[index - 1], True, key=key) for index, key in enumerate(ring)]

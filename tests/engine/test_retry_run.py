@@ -255,6 +255,30 @@ def test_outputs_from_before_the_failure_are_not_repeated(store):
         assert [event.data for event in run.events() if event.kind == "output"] == ["a", "b"]
 
 
+def test_what_is_sent_after_the_failure_is_sent_again_only_if_it_differs(store):
+    service = Service("a")
+    listener = job(lambda ctx: [ctx.receive("news") for _ in range(3)], name="listener")
+
+    @job
+    def task(ctx):
+        outcome = ctx.start(service.ask, "a").wait()
+        for news in ("asked", outcome.ok):
+            ctx.publish(news)
+            ctx.send("listener", "news", news)
+            ctx.tally({str(news): 1})
+        if outcome.error:
+            raise outcome.error
+
+    with TestEngine([task, listener], store=store) as engine:
+        heard = engine.submit(listener, id="listener")
+        run = fails(engine.submit(task))
+        service.down.clear()
+        run.retry().result()
+        assert [event.data for event in run.events() if event.kind == "published"] == ["asked", False, True]
+        assert heard.result() == ["asked", False, True]
+        assert run.tallies() == {"asked": 1, "False": 1, "True": 1}
+
+
 def test_a_keyed_run_is_retried_only_if_its_key_is_as_it_found_it(store):
     service = Service("a", "b")
 

@@ -124,3 +124,12 @@ def test_closing_lets_async_work_clean_up_and_ends_the_threads(boundary):
     boundary.close(30)
     assert cleaned
     until(lambda: not any(thread.is_alive() for thread in threads))
+
+
+def test_work_that_comes_in_one_burst_all_runs_at_once():
+    boundary = Boundary(Pool(16), Lane())
+    for _ in range(50):
+        meeting = threading.Barrier(16)
+        pieces = [execute(boundary, meeting.wait, 30) for _ in range(16)]
+        assert sorted(piece.outcome() for piece in pieces) == list(range(16))
+    boundary.close(30)

@@ -92,6 +92,13 @@ def main(server, count, lease):
                 assert time.monotonic() < deadline, f"There are not {expected} workers."
                 time.sleep(0.05)
 
+        def await_takeover():
+            """By the row, which a worker that is frozen inside a transaction keeps past its lease."""
+            deadline = time.monotonic() + 60
+            while client._access.read(lambda db: db.all("SELECT count(*) FROM workers")) != [(3,)]:
+                assert time.monotonic() < deadline, "The lost worker is never replaced."
+                time.sleep(0.05)
+
         runs, workers, began = [], [spawn() for _ in range(4)], time.monotonic()
         parts = [range(start, min(count, start + count // 5 + 1)) for start in range(0, count, count // 5 + 1)]
         await_workers(4)
@@ -100,15 +107,13 @@ def main(server, count, lease):
             if index in (0, 3):
                 workers[index].kill()
                 workers[index].wait()
+                await_takeover()
                 workers[index] = spawn()
                 await_workers(4)
             elif index == 1:
                 frozen, stopped = workers[1], time.time()
                 frozen.send_signal(signal.SIGSTOP)
-                # Frozen inside a transaction, it keeps its row past its lease, until the server ends that.
-                while client._access.read(lambda db: db.all("SELECT count(*) FROM workers")) != [(3,)]:
-                    assert time.time() < stopped + 60, "The frozen worker is never replaced."
-                    time.sleep(0.05)
+                await_takeover()
                 takeover = time.time() - stopped
                 client.submit(plain, -1).result()
                 time.sleep(1)

@@ -8,6 +8,7 @@ from bide.durable.records import CANCEL, Entry
 from bide.durable.replay import Replay
 from bide.engine import Client, Failed, InvalidArgument, NotExecuted
 from bide.engine.ids import Ids
+from bide.engine.submissions import Submissions
 from bide.engine.watchers import Ticket
 
 from . import interpreter
@@ -35,6 +36,7 @@ class Operator(Client):
         self._access = _ACCESS
         self._access.db, self._access.clock, self._access.worker = Connection(world), world.clock, None
         self._ids = Ids(world.clock, world.random.getrandbits(32))
+        self._submissions = Submissions(self._access)
         self.world = world
         self.waiting = []
         """Programs that it has yet to submit, with their options."""

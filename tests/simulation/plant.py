@@ -26,10 +26,10 @@ from bide.engine.attempts import Living
 from bide.engine.calls import Call
 from bide.engine.children import Child
 from bide.engine.commits import Commits
-from bide.engine.context import Context
 from bide.engine.execution import Execution
 from bide.engine.gates import Gate
 from bide.engine.guarded import GuardedCall
+from bide.engine.journal import Journal
 from bide.engine.stepcalls import StepCall
 from bide.engine.worker import Worker
 
@@ -91,7 +91,7 @@ BUGS = {
     "retry counts start over on replay": (edit, StepCall.resume, "len(retries)", "0"),
     "an output is announced again on replay": (
         edit,
-        Context._once,
+        Journal.once,
         "return entries[0].data",
         "return entries[0].data if name != 'output' else act(op)",
     ),

@@ -12,7 +12,12 @@ import { facts, pill, tabs } from "./parts.js";
 import { href } from "./route.js";
 import { timeline } from "./timeline.js";
 
-const TALLIES = { llm_calls: "Model calls", input_tokens: "Tokens in", output_tokens: "Tokens out" };
+const TALLIES = {
+  llm_calls: "Model calls",
+  input_tokens: "Tokens in",
+  output_tokens: "Tokens out",
+  total_tokens: "Tokens in all",
+};
 
 function crumbs({ id, parent, top }) {
   const links = [

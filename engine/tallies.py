@@ -1,0 +1,60 @@
+"""An action's side of the counters that its tree shares."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+from zlib import crc32
+
+from ..durable import codec
+from ..durable.records import TALLY, WAIT, Entry, pack
+from . import checks
+from .errors import InvalidArgument
+from .operations import Operation
+
+if TYPE_CHECKING:
+    from .execution import Execution
+
+
+def tally(run: "Execution", amounts: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, int] | None:
+    request = _checked(amounts), _checked(limits)
+    point, own = (run.applied, run.ops), run.locals()
+    follows = own.refusal is not None and own.refusal[1] == run.ops
+    if run.tree.top == run.tree.root:
+        totals = codec.decode(run.once("tally", lambda _: run.tree.tally(*request), crc32(pack(request))))
+    else:
+        remote = _RemoteTally(run, codec.encode(request))
+        totals, point = remote.result(), remote.point
+    if isinstance(totals, str):
+        raise InvalidArgument(f"The tally {totals} would pass 2**63. Count in larger units.")
+    if totals is None and run.enter().scope is None:
+        own.refusal = point, run.ops
+    elif follows and own.refusal is not None and not any(request[0].values()):
+        # It only read the totals, perhaps to say which limit was met.
+        own.refusal = own.refusal[0], run.ops
+    return totals
+
+
+def _checked(amounts: Mapping[str, int]) -> dict[str, int]:
+    return {
+        checks.identifier(name, "A name"): int(checks.integer(amount, f"The tally {name}", least=-(1 << 62)))
+        for name, amount in amounts.items()
+    }
+
+
+class _RemoteTally(Operation):
+    """A tally asked of the worker that has the top of the tree."""
+
+    __slots__ = ("_request",)
+
+    def __init__(self, run: "Execution", request: bytes) -> None:
+        super().__init__(run, "tally")
+        self._request = request
+        self.start()
+
+    def launch(self) -> None:
+        run = self.run
+        if self.note_once(WAIT) or self.spare():
+            run.worker.send(run.tree.top, Entry(TALLY, self.op, run.clock.now(), self._request, text=run.id))
+
+    def settle(self, kind: int, data: bytes) -> None:
+        self.point = self.run.point()
+        super().settle(kind, data)
