@@ -26,7 +26,9 @@ def stamp(number):
 
 
 def look_up(number):
-    if not (current_call().deps / f"paid-{number}").exists():
+    # A kill may come between making the file and writing it.
+    ledger = current_call().deps / f"paid-{number}"
+    if not (ledger.exists() and ledger.read_text()):
         raise NotExecuted
     return "paid"
 
