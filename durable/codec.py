@@ -81,10 +81,11 @@ def decode(data: bytes, *, strict: bool = False) -> Any:
     An instance whose class is not loaded, or no longer fits, becomes plain data; with `strict` it is
     `Unreadable` too.
     """
+    if data == _NONE:
+        return None
     try:
         try:
-            node = unseal(data)
-            return _rebuild(node, strict) if type(node) is list else node
+            return _decode(data, strict)
         except RecursionError:
             return on_fresh_stack(_decode, data, strict)
     except (Unreadable, MemoryError):
@@ -95,10 +96,8 @@ def decode(data: bytes, *, strict: bool = False) -> Any:
 
 def _decode(data: bytes, strict: bool) -> Any:
     node = unseal(data)
-    return _rebuild(node, strict) if type(node) is list else node
-
-
-def _rebuild(node: Any, strict: bool) -> Any:
+    if type(node) is not list:
+        return node
     tag: Any
     parts: Any
     tag, parts = node

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from .calls import Call
 
 CURRENT: ContextVar["Attempt | None"] = ContextVar("bide_call", default=None)
-_set_current = CURRENT.set
 
 
 class Attempt(Work):
@@ -36,13 +35,8 @@ class Attempt(Work):
     """Set as it begins, if the worker makes spans."""
 
     def __init__(self, call: "Call", fn: Callable[..., Any]) -> None:
-        self.fn = fn
-        self.args = call.args
-        self.kwargs = call.kwargs
-        self.context = context = call.context.copy()
-        context.run(_set_current, self)
-        self.interrupt = None
-        self.untaken = True
+        Work.__init__(self, fn, call.args, call.kwargs, call.context.copy())
+        self.context.run(CURRENT.set, self)
         self.call = call
         self.given_up = False
         self.began = 0.0
@@ -86,7 +80,7 @@ class Attempt(Work):
             worker.spans.end_attempt(self.span, self)
         if worker.shared:
             worker.admission.note_call(call.run.row.agent, worker.clock.now() - self.began)
-        worker.loop.put((call.finished, (self,)))
+        worker.loop.post(call.finished, self)
 
     def host(self, body: Callable[[], None]) -> None:
         def errand() -> None:

@@ -120,27 +120,31 @@ class Execution(Journal):
                 worker.runnable.append(self)
                 return
             worker.budget -= 1
-            if ready:
-                pass
-            elif steps and self.tasks:
+            if steps and self.tasks and not ready:
                 self._apply(steps.popleft())
-            elif not self.begun:
-                self._begin()
-            elif not self.tasks and (self.open or self.unseen) and self._wind_down():
-                continue
-            elif steps:
-                self._apply(steps.popleft())
-            elif not self.live:
-                self._go_live()
-            elif self.open:
+            elif not ready and not self._move_on():
                 break
-            else:
-                self._end()
             if ready and not self.unwinding:
                 self.resume(ready.popleft())
         self.scheduled = False
         if self.halted is not None and self.ending is None:
             worker.block(self)
+
+    def _move_on(self) -> bool:
+        """Does what comes next when no action can. False if that is to wait for open operations."""
+        if not self.begun:
+            self._begin()
+        elif not self.tasks and self._wind_down():
+            return True
+        elif self.steps:
+            self._apply(self.steps.popleft())
+        elif not self.live:
+            self._go_live()
+        elif self.open:
+            return False
+        else:
+            self._end()
+        return True
 
     def _begin(self) -> None:
         self.begun = True
@@ -150,8 +154,7 @@ class Execution(Journal):
             if self.cancels:
                 # It has done nothing, so it has nothing to undo.
                 return
-            if self.setup.timeout is not None or self.definition.timeout_seconds is not None:
-                self._start_deadline()
+            self._start_deadline()
         self.spawn(self._run_input, self.context.copy())
 
     def _run_input(self) -> None:

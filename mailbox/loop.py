@@ -21,12 +21,10 @@ class Loop:
         """What the mailbox is running for a user. Whoever sets it clears it."""
         self._turns = 0
         self._posts: SimpleQueue[Post] = SimpleQueue()
-        self.put: Callable[[Post], None] = self._posts.put
-        """`post`, for a function and its arguments as a pair."""
 
     def post(self, fn: Callable[..., object], *args: Any) -> None:
         """Has the mailbox call `fn(*args)`. Safe from any thread."""
-        self.put((fn, args))
+        self._posts.put((fn, args))
 
     def collect(self, seconds: float) -> list[Post]:
         """Takes all the posts. With none, waits for one, for the next timer, or for `seconds`."""

@@ -8,7 +8,7 @@ from typing import Any
 class Work:
     """Subclasses say what happens around the callable. It either begins or is withdrawn, never both."""
 
-    __slots__ = ("args", "context", "fn", "interrupt", "kwargs", "untaken")
+    __slots__ = ("_ticket", "args", "context", "fn", "interrupt", "kwargs")
 
     isolated = False
     """Whether it asks for a process of its own."""
@@ -20,12 +20,12 @@ class Work:
         self.context = context
         self.interrupt: Callable[[], object] | None = None
         """Set where the work can be stopped from outside: on the lane and in a process."""
-        self.untaken = True
+        self._ticket = True
 
     def take(self) -> bool:
         """True for the first caller alone, be that the thread that begins it or one that withdraws it."""
         try:
-            del self.untaken
+            del self._ticket
         except AttributeError:
             return False
         return True

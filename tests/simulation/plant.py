@@ -101,7 +101,7 @@ BUGS = {
     "queued calls start after a cancel": (patch.object, Worker, "holds_back", lambda *_: False),
     "a call starts while a cancel passes an unloaded run": (patch.object, Admission, "relay_cancel", _claim_soon),
     "a cancel that races the ending is lost": (edit, batch._sort_inbox, "entry.kind == CANCEL and", "False and"),
-    "a run ends before its children": (edit, Execution.advance, "elif self.open:", "elif False:"),
+    "a run ends before its children": (edit, Execution._move_on, "elif self.open:", "elif False:"),
     "a failure that nobody saw is ignored": (edit, Execution._wind_down, "if self.unseen and", "if False and"),
     "a failed run's memory is stored": (edit, Execution._end, "if self.error is None:", "if True:"),
     "two runs hold one key": (edit, queues.join, "return holder == run", "return True"),
