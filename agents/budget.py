@@ -1,5 +1,7 @@
 """What a tree of runs may spend on models, and what it has spent."""
 
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,8 +41,9 @@ class Limits:
         self._agent = agent
         self._own = (max_llm_calls, token_budget)
 
-    def apply(self, ctx: Context) -> "Budget":
-        """Tightens the limits from above by these, for this run and its sub-agents."""
+    @contextmanager
+    def apply(self, ctx: Context) -> "Generator[Budget]":
+        """Tightens the limits from above by these, for this run and the sub-agents that it starts inside."""
         above = ctx.shared.get(_SHARED)
         outermost, *inherited = above or (ctx.run_id, None, None)
         calls, tokens = (
@@ -49,7 +52,11 @@ class Limits:
         )
         if (outermost, calls, tokens) != above:
             ctx.share(_SHARED, (outermost, calls, tokens))
-        return Budget(ctx, self._agent, outermost, DEFAULT_LLM_CALLS if calls is None else calls, tokens)
+        try:
+            yield Budget(ctx, self._agent, outermost, DEFAULT_LLM_CALLS if calls is None else calls, tokens)
+        finally:
+            # A job may have called the agent as a function, and go on.
+            ctx.share(_SHARED, above)
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,11 @@ class Budget:
     max_llm_calls: int
     token_budget: int | None
 
-    def take_call(self, counter: str | None) -> int:
+    def take_call(self, counter: str | None, errors: Sequence[Exception]) -> int:
         """Counts a model call before it starts, so that concurrent runs cannot pass the limit together.
 
-        Returns how many came before it: in the tree, or else those that named the same `counter`. May suspend.
+        Returns how many came before it: in the tree, or else those that named the same `counter`. `errors` are those
+        of the last reply's tools. May suspend.
         """
         place = "llm_calls" if counter is None else f"llm_calls:{counter}:{self.outermost}"
         limits = {"llm_calls": self.max_llm_calls}
@@ -72,7 +80,9 @@ class Budget:
             limits["total_tokens"] = self.token_budget - 1
         totals = self.ctx.tally({"llm_calls": 1, place: 1}, limits)
         if totals is None:
-            raise self._exceeded()
+            # As its causes, so that a retry goes on in the sub-agents that met the limit first.
+            below = [error for error in errors if isinstance(error, LlmCallsLimitExceeded | TokenBudgetExceeded)]
+            raise self._exceeded() from (ExceptionGroup("Sub-agents met a limit.", below) if below else None)
         # A replayed tally lacks the counter if the model has been swapped since.
         return totals.get(place, totals["llm_calls"]) - 1
 

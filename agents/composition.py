@@ -42,8 +42,8 @@ class Composite(Job[..., Any]):
         self._limits = Limits(name, max_llm_calls, token_budget)
 
     def _start(self, ctx: Context, prompt: Any = None) -> Any:
-        self._limits.apply(ctx)
-        return self._run(ctx, prompt)
+        with self._limits.apply(ctx):
+            return self._run(ctx, prompt)
 
     def _run(self, ctx: Context, value: Any) -> Any:
         raise NotImplementedError

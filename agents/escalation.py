@@ -6,11 +6,15 @@ before the result of whatever escalated, so it never starts its next stage or st
 
 from collections.abc import Generator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from ..engine import Context, Future, WrongPlace, current_call, current_context
 
 _NAME = "bide.escalate"
+
+TOOL: ContextVar[tuple[str, str] | None] = ContextVar("bide_tool", default=None)
+"""The run and the id of the tool call that a call is for."""
 
 
 def escalate(result: Any = None) -> None:
@@ -33,7 +37,8 @@ def escalate(result: Any = None) -> None:
         # A hook. A signal would come only after the agent had gone on, or ended.
         place.state[_NAME].heard = (None, result)
     else:
-        place.send(listener, _NAME, (place.run_id, result))
+        run, tool = TOOL.get() or (None, None)
+        place.send(listener, _NAME, (tool if run == place.run_id else None, result))
 
 
 class Listener:
@@ -41,7 +46,7 @@ class Listener:
         self.signals = signals
         """What to wait on beside other futures. Empty where nothing can escalate."""
         self.heard: tuple[str | None, Any] | None = None
-        """The run that signalled, if any, and the result that it gave."""
+        """The id of the tool call that signalled, if one did, and the result that it gave."""
 
     def escalated(self) -> bool:
         """Never suspends."""

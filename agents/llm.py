@@ -114,11 +114,10 @@ class LlmAgent(Job[..., T]):
         text = as_text(prompt)
         conversation = Conversation(ctx.transcript, text)
         ctx.publish({"text": text}, kind="prompt")
-        with listen(ctx, ends_here=False) as listener:
-            return listener.result_or(self._loop(ctx, conversation, listener))
+        with listen(ctx, ends_here=False) as listener, self._limits.apply(ctx) as budget:
+            return listener.result_or(self._loop(ctx, conversation, listener, budget))
 
-    def _loop(self, ctx: Context, conversation: Conversation, listener: Listener) -> Any:
-        budget = self._limits.apply(ctx)
+    def _loop(self, ctx: Context, conversation: Conversation, listener: Listener, budget: Budget) -> Any:
         offers = self._toolbox.open(ctx)
         tools = ToolRunner(ctx, offers, self._hooks, conversation, listener, self._parallel_tools)
         specs = [offer.spec for offer in offers.values()]
@@ -127,7 +126,16 @@ class LlmAgent(Job[..., T]):
         for steps in count(1):
             instruction = self.instruction(ctx) if callable(self.instruction) else self.instruction
             request = Request(conversation.window(self._max_messages), instruction, specs, schema, self._settings)
-            reply = self._ask(ctx, request, budget)
+            asked = self._hooks.model_asked(ctx, request)
+            if isinstance(asked, Reply):
+                reply = asked
+                if reply.text:
+                    ctx.publish(reply.text, kind="text")
+            elif listener.escalated():
+                return None
+            else:
+                reply = self._ask(ctx, asked, budget, tools.errors)
+            tools.errors = []
             conversation.append(reply)
             problem = None
             if reply.tool_calls:
@@ -147,19 +155,15 @@ class LlmAgent(Job[..., T]):
                 if repairs == self._output_retries:
                     raise InvalidOutput(
                         f"{self.name} got no answer that fits its output_type in {repairs + 1} tries. The last was "
-                        f"{reply.text[:200]!r}, and the model would be told: {problem}"
+                        f"{reply.text[:200]!r}, and the model would be told: {problem} To go on, raise output_retries "
+                        "and retry the run."
                     )
                 repairs += 1
-                conversation.append(UserMessage(problem))
+                conversation.append(UserMessage(problem, is_repair=True))
 
-    def _ask(self, ctx: Context, request: Request, budget: Budget) -> Reply:
-        asked = self._hooks.model_asked(ctx, request)
-        if isinstance(asked, Reply):
-            if asked.text:
-                ctx.publish(asked.text, kind="text")
-            return asked
-        position = budget.take_call(self._counter)
-        stored = ctx.call(self._respond, replace(asked, run_id=budget.outermost, position=position))
+    def _ask(self, ctx: Context, request: Request, budget: Budget, tool_errors: list[Exception]) -> Reply:
+        position = budget.take_call(self._counter, tool_errors)
+        stored = ctx.call(self._respond, replace(request, run_id=budget.outermost, position=position))
         reply = cast(Reply, from_stored(stored))
         budget.spend(reply.usage)
         if reply.finish_reason in ("length", "content_filter"):

@@ -45,7 +45,10 @@ class _Message(Struct, frozen=True, omit_defaults=True, tag_field="role"):
 
 
 class UserMessage(_Message, frozen=True, tag="user"):
+    """A prompt, which begins a turn; or, with `is_repair`, what the model is told of an answer that did not fit."""
+
     text: str
+    is_repair: bool = False
 
 
 class Reply(_Message, frozen=True, weakref=True, tag="assistant"):

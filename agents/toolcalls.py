@@ -1,13 +1,15 @@
 """Running the tool calls of one reply, until each has exactly one result in the conversation."""
 
 import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any, Literal, cast
 
 from ..engine import CallCancelled, Cancelled, Context, Future, Outcome, RunCancelled, WaitTimeout
 from . import tracing
-from .escalation import Listener
+from .escalation import TOOL, Listener
 from .hooks import Hooks
 from .messages import ToolCall, ToolResult
 from .redact import redact
@@ -16,6 +18,7 @@ from .tools import Offer, find
 from .transcripts import Conversation, as_text, unknown_outcome
 
 PREVIEW_CHARS = 100
+_in_order = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 @dataclass(eq=False)
@@ -51,9 +54,11 @@ class ToolRunner:
         self._open: dict[Future[Any], _Use] = {}
         self._uses: list[_Use] = []
         self._kept = 0
+        self.errors: list[Exception] = []
+        """What tools have raised."""
 
     def run(self, calls: Sequence[ToolCall]) -> None:
-        self._uses = [_Use(self._ctx.uuid().hex[-16:], call, call) for call in calls]
+        self._uses = [_Use(_name(self._ctx.uuid().hex, call), call, call) for call in calls]
         self._kept = 0
         try:
             for use in self._uses:
@@ -95,8 +100,12 @@ class ToolRunner:
             self._ask(use, "tool_request", offer.tool.result_seconds)
         else:
             use.stage, use.deadline = "running", None
-            with tracing.tool_spans(use.call):
-                self._open[offer.start(self._ctx, values)] = use
+            token = TOOL.set((self._ctx.run_id, use.id))
+            try:
+                with tracing.tool_spans(use.call):
+                    self._open[offer.start(self._ctx, values)] = use
+            finally:
+                TOOL.reset(token)
 
     def _ask(self, use: _Use, kind: Literal["approval", "tool_request"], seconds: float | None) -> None:
         ctx = self._ctx
@@ -110,12 +119,9 @@ class ToolRunner:
         listener = self._listener
         while self._open and not listener.escalated():
             self._wait_for_change()
-        if self._open and listener.heard and listener.heard[0] == self._ctx.run_id and self._running():
-            # A tool of this run escalated, and is about to return. Cancelling it now would lose its result.
-            self._settle(next(self._ctx.combine(self._running()).as_completed()))
-
-    def _running(self) -> list[Future[Any]]:
-        return [future for future, use in self._open.items() if use.stage == "running"]
+        if listener.heard and (own := [future for future, use in self._open.items() if use.id == listener.heard[0]]):
+            # It escalated, and is about to return. Cancelling it now would lose its result.
+            self._settle(next(self._ctx.combine(own).as_completed()))
 
     def _wait_for_change(self) -> None:
         """Settles what is open now, and returns early if more opens or there is an escalation."""
@@ -186,6 +192,7 @@ class ToolRunner:
         if outcome.error is None:
             self._finish(use, outcome.value)
         else:
+            self.errors.append(outcome.error)
             self._fail(use, redact(f"{type(outcome.error).__name__}: {outcome.error}", ()))
 
     def _fail(self, use: _Use, why: str) -> None:
@@ -204,9 +211,16 @@ class ToolRunner:
         self._ctx.publish(event, kind="tool_result")
 
 
+def _name(seed: str, call: ToolCall) -> str:
+    """It depends on what is asked, so that after a retry or a change of code no answer reaches another question."""
+    arguments = call.arguments if isinstance(call.arguments, str) else dict(call.arguments)
+    return blake2b(_in_order([seed, call.name, arguments]).encode(), digest_size=8).hexdigest()
+
+
 def _request_id(use: _Use) -> str:
+    id = use.id if use.call == use.asked else _name(use.id, use.call)
     # One call may need an approval and then a result, and an id is answered only once.
-    return use.id if use.stage == "approval" else f"{use.id}-result"
+    return id if use.stage == "approval" else f"{id}-result"
 
 
 def _as_result(call: ToolCall, value: object) -> ToolResult:

@@ -75,7 +75,7 @@ class Conversation:
         end = len(self._transcript)
         start = 0 if max_messages is None else max(0, end - max_messages)
         if start <= self._prompt:
-            while start and not isinstance(self.at(start), UserMessage):
+            while start and not (isinstance(first := self.at(start), UserMessage) and not first.is_repair):
                 start += 1
             return _Window(self, range(0), range(start, end))
         # The prompt takes one place.

@@ -26,8 +26,8 @@ class Batch(Struct):
     """(run, gate), for each keyed run among the endings."""
     aborted: list[str] = []
     """Runs that ended without running their code, and so have not cancelled their children."""
-    revived: list[str] = []
-    """Failed children of a run that is being retried."""
+    revived: list[tuple[str, int, bytes]] = []
+    """(run, op, setup), for the failed children of a run that is being retried."""
     changes: list[keys.KeyChange] = []
     events: list[tuple[str, int, bytes]] = []
     tallies: list[tuple[str, str, int]] = []
@@ -104,8 +104,8 @@ def write(db: Database, worker: int, batch: Batch, now: float) -> Receipt:
         db.announce()
     if batch.queued:
         receipt.conflicts = queues.enqueue(db, batch.queued)
-    for run in batch.revived:
-        commands.revive(db, run, now)
+    for run, op, setup in batch.revived:
+        commands.revive(db, run, now, (op, setup))
     if batch.messages:
         queues.send(db, batch.messages)
     for run in batch.aborted:

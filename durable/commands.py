@@ -2,7 +2,7 @@
 
 from . import queries, queues
 from .database import Database
-from .records import CANCEL, FINISHED, REWIND, Entry, Event, pack
+from .records import CANCEL, FINISHED, REWIND, Entry, Event, Point, pack
 from .replay import Replay
 
 PRUNING = -1
@@ -36,8 +36,11 @@ def has_mail(db: Database, run: str) -> bool:
     return db.one("SELECT 1 FROM inbox WHERE run = ? AND worker IS NOT NULL", run) is not None
 
 
-def revive(db: Database, run: str, now: float) -> bool:
-    """Queues a failed or cancelled run to go on from where it began to stop."""
+def revive(db: Database, run: str, now: float, place: tuple[int, bytes] | None = None) -> bool:
+    """Queues a failed or cancelled run to go on from where it began to stop.
+
+    A child's `place` is the number and the setup that its parent has given it this time.
+    """
     row = db.one(
         "SELECT agent, key, parent, setup, status, result, coalesce(top, root) FROM runs "
         f"WHERE id = ? AND status IN ('failed', 'cancelled') AND op <> {PRUNING}" + db.lock_rows,
@@ -46,12 +49,15 @@ def revive(db: Database, run: str, now: float) -> bool:
     if row is None:
         return False
     agent, key, parent, setup, status, result, top = row
+    if place is not None:
+        db.run("UPDATE runs SET op = ?, setup = ? WHERE id = ?", *place, run)
+        setup = place[1]
     replay = Replay(queries.pages(db, run))
     if replay.stop is not None:
         point = replay.stop.data
     else:
         cancels = (index for index, step in enumerate(replay.steps) if step.kind == CANCEL)
-        point = pack((next(cancels, len(replay.steps)), 1 << 62))
+        point = pack(Point(next(cancels, len(replay.steps)), 1 << 62))
     queues.append(db, run, Entry(REWIND, 0, now, point))
     if top == run:
         ending = pack([Event(run, agent, status, result)])

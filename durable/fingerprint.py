@@ -235,9 +235,13 @@ def _flat_digest(args: tuple[Any, ...], kwargs: dict[str, Any], more: object) ->
     return crc32(data) << 31 ^ adler32(data)
 
 
+def _deep_digest(args: tuple[Any, ...], kwargs: dict[str, Any], more: object) -> int:
+    return _hash(_canonical((_digest_each(args, kwargs), more)))
+
+
 def digest_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], more: object) -> int:
     """`more` is plain data that counts along with them."""
-    return _flat_digest(args, kwargs, more) or _hash(_canonical((_digest_each(args, kwargs), more)))
+    return _flat_digest(args, kwargs, more) or _deep_digest(args, kwargs, more)
 
 
 def capture(
@@ -248,7 +252,7 @@ def capture(
     if flat := _flat_digest(args, kwargs, bound):
         return flat, args, kwargs
     return (
-        digest_arguments(args, kwargs, bound),
+        _deep_digest(args, kwargs, bound),
         tuple([_copied(value) for value in args]),
         {name: _copied(value) for name, value in kwargs.items()},
     )

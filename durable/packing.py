@@ -58,10 +58,6 @@ def seal(tree: Any) -> bytes:
     return body + crc32(body).to_bytes(4, "little")
 
 
-def checksum_of(sealed: bytes) -> int:
-    return int.from_bytes(sealed[-4:], "little")
-
-
 def unseal(data: bytes) -> Any:
     if crc32(data) != _RESIDUE:
         raise ValueError("its checksum does not match")

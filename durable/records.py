@@ -4,7 +4,6 @@ import zlib
 from enum import StrEnum
 from operator import attrgetter
 from typing import Final, TypeVar
-from zlib import crc32
 
 import msgspec
 from msgspec import Struct
@@ -139,6 +138,17 @@ class Event(Struct, array_like=True, gc=False, omit_defaults=True):
     op: int = 0
 
 
+class Point(Struct, array_like=True, gc=False, omit_defaults=True):
+    """Where a retry of a run goes on from."""
+
+    steps: int
+    """How many stay applied."""
+    ops: int
+    """How many operations had been begun by then."""
+    failed: list[int] = []
+    """Operations to do again, though their failures may be among those steps, since no action had noticed yet."""
+
+
 class Page(Struct, array_like=True, gc=False):
     """The entries that one commit added to a journal."""
 
@@ -150,7 +160,7 @@ class Page(Struct, array_like=True, gc=False):
 pack = msgspec.msgpack.Encoder().encode
 unpack_entry = msgspec.msgpack.Decoder(Entry).decode
 unpack_events = msgspec.msgpack.Decoder(list[Event]).decode
-unpack_point = msgspec.msgpack.Decoder(tuple[int, int]).decode
+unpack_point = msgspec.msgpack.Decoder(Point).decode
 _unpack_page = msgspec.msgpack.Decoder(Page).decode
 _unpack_setup = msgspec.msgpack.Decoder(Setup).decode
 DEFAULT_SETUP: Final = Setup()
@@ -212,16 +222,14 @@ def expand(data: Buffer) -> bytes | Buffer:
 
 
 def pack_page(applied: int, entries: list[Entry]) -> bytes:
-    body = pack(Page(applied, entries))
-    if len(body) > _SQUEEZE_FROM:
-        body = squeeze(body)
-    return crc32(body).to_bytes(4) + body
+    body = squeeze(pack(Page(applied, entries)))
+    return zlib.crc32(body).to_bytes(4) + body
 
 
 def unpack_page(data: bytes) -> Page:
     try:
         body = memoryview(data)[4:]
-        if crc32(body).to_bytes(4) != data[:4]:
+        if zlib.crc32(body).to_bytes(4) != data[:4]:
             raise Unreadable("A page of the journal is damaged: its checksum does not match.")
         return _unpack_page(expand(body))
     except (msgspec.DecodeError, TypeError) as error:

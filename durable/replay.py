@@ -1,5 +1,6 @@
 """A stored journal, sorted for matching against what the code does this time."""
 
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 from .errors import Unreadable
@@ -10,8 +11,11 @@ from .records import (
     CONTINUED,
     DETACHED,
     DONE,
+    ERROR,
     KEY,
+    OK,
     PATCH,
+    PENDING,
     PUBLISHED,
     REWIND,
     STOP,
@@ -32,11 +36,15 @@ class Replay:
         self.records: dict[int, list[Entry]] = {}
         """The entries of each operation that the code has yet to reach."""
         self.spares: dict[int, list[Entry]] = {}
-        """Entries that the code need not reach, and reuses if it does: those that a retry went back
-        over, and those made inside marked callables."""
+        """Entries that the code need not reach, and reuses if it does: those that an operation had before
+        a retry, and those made inside marked callables."""
         self.unclaimed: dict[str, Entry] = {}
         """By id, the endings of detached children that the code has yet to submit again after a retry."""
-        self._numbered: dict[int, list[tuple[str, int]]] = {}
+        self._known: dict[int, tuple[tuple[str, int], str]] = {}
+        """The name, digest and key of each operation from before a retry, by the number that it has now."""
+        self._undone: defaultdict[tuple[str, int], deque[tuple[list[Entry], str]]] = defaultdict(deque)
+        """The entries and key of each that has no number now, by name and digest."""
+        self._uses: Counter[int] = Counter()
         self.patches: set[str] = set()
         self.applied = -1
         self.stop: Entry | None = None
@@ -77,16 +85,20 @@ class Replay:
             self.rewind(entry)
 
     def rewind(self, entry: Entry) -> None:
-        """Goes back to a point: a number of steps applied, and of operations begun by then."""
-        steps, ops = unpack_point(entry.data)
-        for op, (first, *_) in self.records.items():
-            if (first.name, first.digest) not in (earlier := self._numbered.setdefault(op, [])):
-                earlier.append((first.name, first.digest))
+        point = unpack_point(entry.data)
+        steps, ops, failed = point.steps, point.ops, set(point.failed)
+        for op, (first, *_) in sorted(self.records.items()):
+            self.recall(op, first.name, first.digest)
+            if op not in self._known:
+                self._known[op] = (first.name, first.digest), self.key_of(op)
+                self._uses[op] += 1
+        for op in sorted((op for op in self._known if op > ops), reverse=True):
+            self._set_aside(op, self.records.pop(op, []))
         undone = self.steps[steps:]
         self.steps[steps:] = [step for step in undone if not step.op and step.kind != CANCEL]
-        for op in [op for op in self.records if op > ops]:
-            self.spares[op] = self.records.pop(op)
-        reopened = {step.op for step in undone if 0 < step.op <= ops}
+        # A step for no operation takes each one's place, so that the run's clock moves as it did.
+        self.steps = [Entry(OK, 0, step.at) if step.op in failed else step for step in self.steps]
+        reopened = failed | {step.op for step in undone}
         settled = {step.op for step in self.steps}
         for op, entries in list(self.records.items()):
             if op not in settled and (op in reopened or entries[-1].kind == CLOSED):
@@ -110,6 +122,33 @@ class Replay:
         else:
             del self.records[op]
 
+    def _set_aside(self, op: int, entries: list[Entry]) -> None:
+        what, key = self._known.pop(op)
+        spare = self.spares.pop(op, [])
+        # One that was stopped before it got anywhere must not hide what it came to in an earlier try.
+        telling = any(entry.kind in (OK, ERROR, PENDING, CHILD, DONE) for entry in entries)
+        self._undone[what].appendleft((entries if telling else spare or entries, key))
+
+    def recall(self, op: int, name: str, digest: int) -> None:
+        """Pairs an operation with the first of those that a retry went back over and that is the same.
+
+        It need not have the same number, since the code may do more or less once nothing fails.
+        """
+        what = name, digest
+        if op in self._known:
+            if self._known[op][0] == what:
+                return
+            self._set_aside(op, [])
+        if self._undone.get(what):
+            self.spares[op], key = self._undone[what].popleft()
+            self._known[op] = what, key
+
+    def key_of(self, op: int) -> str:
+        """How a call's idempotency key ends: as it first did, and unlike that of any other with its number."""
+        if op in self._known:
+            return self._known[op][1]
+        return f"r{self._uses[op]}.{op}" if self._uses[op] else f".{op}"
+
     def spare(self, op: int, name: str, digest: int) -> list[Entry]:
         entries = self.spares.get(op, [])
         return entries if entries and (entries[0].name, entries[0].digest) == (name, digest) else []
@@ -118,11 +157,6 @@ class Replay:
         """The deadline and number of each open timer, the latest first."""
         lasts = (entries[-1] for entries in self.records.values())
         return sorted(((last.time, last.op) for last in lasts if last.kind == TIMER and last.time), reverse=True)
-
-    def predecessors(self, op: int, name: str, digest: int) -> int:
-        """How many other operations had this number before this one first did, which takes a retry."""
-        earlier = self._numbered.get(op, [])
-        return earlier.index((name, digest)) if (name, digest) in earlier else len(earlier)
 
     def unknown(self) -> dict[int, Entry]:
         """The guarded calls whose outcome somebody must supply, each with the entry that says why."""

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class Call(Operation):
-    __slots__ = ("args", "attempt", "busy", "caller", "context", "fn", "idempotency_prefix", "kwargs", "since")
+    __slots__ = ("args", "attempt", "busy", "caller", "context", "fn", "key_end", "kwargs", "since", "token")
     always_noted = False
     step: "Step[..., Any] | None" = None
     failures = 0
@@ -59,7 +59,8 @@ class Call(Operation):
         self.args = args
         self.kwargs = kwargs
         self.context = copy_context()
-        self.idempotency_prefix = run.token
+        self.token = run.token
+        self.key_end = ""
         self.attempt: Attempt | None = None
         self.busy = False
         """Whether it is running, or waiting for a thread or a limit."""
@@ -73,15 +74,14 @@ class Call(Operation):
 
     @property
     def idempotency_key(self) -> str:
-        return f"{self.idempotency_prefix}.{self.op}"
+        return self.token + (self.key_end or f".{self.op}")
 
     def launch(self) -> None:
         """Takes up where the journal leaves off."""
         run = self.run
         assert run.replay is not None
         self.since = run.clock.now()
-        if others := run.replay.predecessors(self.op, self.name, self.digest):
-            self.idempotency_prefix += f"r{others}"
+        self.key_end = run.replay.key_of(self.op)
         if self.op > 0 and (spare := self.spare()):
             outcome = outcome_of(spare)
             if outcome and outcome.kind == OK:
@@ -217,7 +217,7 @@ class Call(Operation):
         kind = LATE_OK if error is None else LATE_ERROR
         # An attempt that was dropped along with its run is made again, and so is not late.
         superseded = self.order or attempt.number <= self.failures or not run.unwinding
-        if superseded and self.idempotency_prefix.startswith(run.token):
+        if superseded and self.token == run.token:
             run.worker.send(run.id, Entry(kind, self.op, run.clock.now(), attempt.data, self.name, 0, self.text))
 
     def note_slow(self) -> None:

@@ -25,7 +25,7 @@ _NO_CONTEXT = Context()
 
 
 class Child(Operation, RunFuture[Any]):
-    __slots__ = ("detached", "gate", "id")
+    __slots__ = ("detached", "gate", "id", "setup")
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class Child(Operation, RunFuture[Any]):
         Operation.__init__(self, run, name, digest_arguments(args, kwargs, (key, detach)), summarize(args, kwargs))
         self.detached = detach
         self.gate = None if key is None else gate_of(agent, key)
+        self.setup = setup = self._setup(timeout)
         if not self.notes and (spare := self.spare()):
             self.note(CHILD, spare[0].data)
         if self.notes:
@@ -53,7 +54,7 @@ class Child(Operation, RunFuture[Any]):
         else:
             self.id = run.worker.ids.new()
             self.note(CHILD, self.id.encode())
-            self._create(definition, input, key, timeout)
+            self._create(definition, input, key, setup)
         if detach:
             self.excused = self.shielded = True
             run.detached()[self.id] = self
@@ -70,16 +71,17 @@ class Child(Operation, RunFuture[Any]):
     def lingers(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return not self.detached
 
-    def _create(self, definition: Definition, input: bytes, key: str | None, timeout: float | None) -> None:
-        run = self.run
-        own, tree = run.row, run.tree
-        setup = run.heritage
+    def _setup(self, timeout: float | None) -> Setup:
+        setup = self.run.heritage
         if self.detached:
             setup = Setup(timeout, setup.root_key, detached=True)
         elif timeout is not None:
             setup = replace(setup, timeout=timeout)
-        if run.span is not None:
-            setup = replace(setup, trace=current_trace())
+        return setup if self.run.span is None else replace(setup, trace=current_trace())
+
+    def _create(self, definition: Definition, input: bytes, key: str | None, setup: Setup) -> None:
+        run = self.run
+        own, tree = run.row, run.tree
         packed = pack_setup(setup)
         row = RunRow(
             self.id,
@@ -108,7 +110,7 @@ class Child(Operation, RunFuture[Any]):
             self.run.deliver(Entry(outcome.kind, self.op, self.run.clock.now(), outcome.data))
         else:
             self.note(CLEAR)
-            self.run.worker.batch.revived.append(self.id)
+            self.run.worker.batch.revived.append((self.id, self.op, pack_setup(self.setup)))
             self.run.worker.admission.due = True
 
     def release(self) -> None:
@@ -130,7 +132,8 @@ class Child(Operation, RunFuture[Any]):
 
     def refuse_endless_wait(self) -> None:
         """The store finds the cycles of other children, but cannot know that a detached one is waited for."""
-        if self.detached and self.gate and self.gate == self.run.heritage.under and not (self.order or self.cancelling):
+        ends = self.order or self.cancelling or (self.run.stopping and not self.run.enter().shields)
+        if self.detached and self.gate and self.gate == self.run.heritage.under and not ends:
             raise KeyCycle(
                 f"The wait for {self} would never end: that needs a key which is held until this run ends. Do not "
                 "wait for it, or give it another key."

@@ -22,13 +22,11 @@ from typing import (
     overload,
 )
 from uuid import UUID
-from zlib import crc32
 
 from msgspec.structs import replace
 
 from ..durable import codec, fingerprint
 from ..durable.lookup import short_name
-from ..durable.packing import checksum_of
 from ..durable.records import PATCH, SIGNAL, Entry
 from . import checks, logs, tallies
 from .arguments import summarize
@@ -74,8 +72,8 @@ class Locals:
         self.outputs: list[Any] = []
         self.patches: dict[str, bool] = {}
         self.uuids = self.unread_maps = 0
-        self.refusal: tuple[tuple[int, int], int] | None = None
-        """Of the last refused tally: where a retry goes on from, if the run fails with so many operations begun."""
+        self.refusal: tuple[tuple[int, int], tuple[int, int]] | None = None
+        """Of the last refused tally: where a retry goes on from, and the point at which a failure is its doing."""
 
     @cached_property
     def random(self) -> random.Random:
@@ -192,7 +190,7 @@ class Context:
         checks.identifier(run_id, "A run's id")
         data = codec.encode(value, f"the signal {checks.name(name, 'A name')}")
         signal = Entry(SIGNAL, 0, run.clock.now(), data, name)
-        run.once(f"send {name}", lambda _: run.worker.send(run_id, signal), crc32(run_id.encode(), checksum_of(data)))
+        run.once(f"send {name}", lambda _: run.worker.send(run_id, signal), fingerprint.digest([run_id, value]))
 
     def emit(self, event: object) -> None:
         """Triggers this run's actions for the event. They start when this one next waits. Never suspends."""
@@ -217,7 +215,7 @@ class Context:
         """Adds an event to the run's log, once."""
         check_event_kind(checks.name(kind, "An event's kind"))
         data = codec.encode(value, "the published value")
-        self._run.once(f"publish {kind}", partial(self._run.announce, kind, data), checksum_of(data))
+        self._run.once(f"publish {kind}", partial(self._run.announce, kind, data), fingerprint.digest(value))
 
     def tally(self, amounts: Mapping[str, int], limits: Mapping[str, int] | None = None) -> dict[str, int] | None:
         """Adds to counters that the whole tree shares, and returns their totals. May suspend.

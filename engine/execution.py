@@ -19,11 +19,13 @@ from ..durable.records import (
     CANCEL,
     CONTINUED,
     DETACHED,
+    ERROR,
     SIGNAL,
     STOP,
     WITHDRAWN,
     Entry,
     Event,
+    Point,
     RunRow,
     Setup,
     pack,
@@ -203,7 +205,7 @@ class Execution(Journal):
         else:
             if self.cancel is None or not step.name:
                 self.cancel = step
-            self._stop(self.point())
+            self._stop(Point(*self.point()))
             self.expect_cancels(-1)
             # A waiter has passed over blocked runs that this cancel might reach.
             self.worker.commits.news += (self.id, self.tree.top)
@@ -288,8 +290,8 @@ class Execution(Journal):
         """Just before the step that is being applied."""
         return self.applied - 1, self.ops
 
-    def note_failure(self, operation: Operation) -> None:
-        operation.point = self.point()
+    def note_failure(self, operation: Operation, point: tuple[int, int] | None) -> None:
+        operation.point = point
         self._failed = self._failed or deque(maxlen=1000)
         self._failed.append(operation)
         if not operation.excused:
@@ -303,7 +305,7 @@ class Execution(Journal):
         if isinstance(error, Cancelled):
             if not self.stopping:
                 self.cancel = Entry(CANCEL, 0, self.now)
-                self._stop((self.applied, self.ops))
+                self._stop(Point(self.applied, self.ops))
         elif is_fault(error):
             logger(run=self.id).error("an action raised a fault", exc_info=error)
             detail = "".join(traceback.format_exception(error, limit=-3))
@@ -321,15 +323,20 @@ class Execution(Journal):
                 return
         if self.error is None:
             self.error = failures.encode_error(error)
-        # A retry goes back to the failures that led to this one, and to any that the code never got to see.
-        causes = reasons.chain_of(error)
-        suspects = [*(self._failed or ()), *([self._timed_out] if self._timed_out else ())]
-        points = [op.point for op in suspects if id(op.value) in causes or (op.kind and op.value is UNREAD)]
-        if self._locals and (refusal := self._locals.refusal) and refusal[1] == self.ops:
-            points.append(refusal[0])
-        self._stop(min(points, default=(self.applied, self.ops)))
+        self._stop(self._retry_point(error))
 
-    def _stop(self, point: tuple[int, int]) -> None:
+    def _retry_point(self, error: BaseException) -> Point:
+        """A retry goes back to the failures that led to this one, and to any that the code never got to see."""
+        causes = reasons.chain_of(error)
+        suspects = {*(self._failed or ()), *self.unseen.values(), *([self._timed_out] if self._timed_out else ())}
+        again = [op for op in suspects if id(op.value) in causes or (op.kind == ERROR and op.value is UNREAD)]
+        points = [op.point for op in again if op.point is not None]
+        now = self.applied, self.ops
+        if self._locals and (refusal := self._locals.refusal) and refusal[1] == now:
+            points.append(refusal[0])
+        return Point(*min(points, default=now), sorted(op.op for op in again if op.kind == ERROR))
+
+    def _stop(self, point: Point) -> None:
         if self.stopping:
             return
         self.stopping = True

@@ -150,6 +150,8 @@ class _InOrder(Operation):
             if not member.order:
                 member.watchers.append(self)
                 return
+            if member.kind != OK:
+                member.notice()
             if self._at + 1 == len(members) or not (member.kind == OK or self._past_failures):
                 self.order = 1
                 break
@@ -180,7 +182,9 @@ class _Arrivals(Operation):
         self._finished = deque(sorted((member for member in members if member.order), key=lambda m: m.order))
         self.order = len(self._finished)
         for member in members:
-            if not member.order:
+            if member.order:
+                member.notice()
+            else:
                 member.watchers.append(self)
 
     def wake(self, operation: Operation) -> None:

@@ -127,7 +127,7 @@ class History:
                     groups.append([entry])
                     if kind == kinds.REWIND:
                         # What is done again gets a new record, and the failure stays where it was.
-                        ops = unpack_point(entry.data)[1]
+                        ops = unpack_point(entry.data).ops
                         current = {n: group for n, group in current.items() if n <= ops and not _failed_call(group)}
                 elif kind == kinds.DETACHED and (group := children.get(entry.text.encode())):
                     group.append(Entry(kinds.OK if entry.name == "succeeded" else kinds.ERROR, 0, entry.at, entry.data))

@@ -16,6 +16,7 @@ from .errors import Unwind
 from .operations import Operation
 from .tasks import Scheduler
 from .tree import Tree
+from .waits import NONE
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -110,6 +111,8 @@ class Journal(Scheduler):
                 raise self.halt(reasons.mismatch(first, name, text), op)
         elif always_noted and replay.records:
             raise self.halt(reasons.unexpected(name, text), op)
+        if replay.retries:
+            replay.recall(op, name, entries[0].digest if entries else digest)
         return entries
 
     def once(
@@ -117,14 +120,15 @@ class Journal(Scheduler):
     ) -> bytes:
         """Does something that takes effect at once, unless the journal says that it has been done.
 
-        A retry does it anew if the digest differs. Replay minds that only if it must be `exact`.
+        After a retry it is done anew if the digest differs, or if it gave None, which means that it had no effect.
+        Replay minds another digest only if it must be `exact`.
         """
         op = self.begin_operation(cancellable=False)
         replay = self.replay
         if replay is not None and (entries := self.match(op, name, digest, text, True, exact)):
             return entries[0].data
         spare = replay and replay.spare(op, name, digest)
-        data = spare[0].data if spare else act(op) or b""
+        data = spare[0].data if spare and (op < 0 or spare[0].data != NONE) else act(op) or b""
         self.record(Entry(DONE, op, self.worker.clock.now(), data, name, digest, text))
         return data
 

@@ -51,8 +51,11 @@ class Operation(Future[Any]):
     """Whether it leaves an entry as soon as it is made."""
     lingers = True
     """Whether its run's end waits for it."""
-    point: tuple[int, int]
-    """Set on a failure or a timeout: where a retry of the run goes on from, if this is what failed it."""
+    point: tuple[int, int] | None
+    """Set on a failure or a timeout: where a retry of the run goes on from, if this is what failed it.
+
+    That is where an action first noticed, and None until one has.
+    """
 
     def __init__(self, run: "Execution", name: str, digest: int = 0, text: str = "") -> None:
         """Numbers the operation and matches it against the journal. May suspend."""
@@ -150,7 +153,7 @@ class Operation(Future[Any]):
         if kind:
             self.kind = kind
             if kind == ERROR and self.op > 0:
-                run.note_failure(self)
+                run.note_failure(self, run.point() if self.watchers or has(self.notes, SEEN) else None)
         for watcher in self.watchers:
             watcher.wake(self)
         self.watchers.clear()
@@ -162,6 +165,7 @@ class Operation(Future[Any]):
                 if self.kind == OK:
                     self.value = codec.decode(self.data, strict=True)
                 elif self.kind == ERROR:
+                    self.notice()
                     self.value = failures.decode_error(self.data, strict=True)
                     self.excuse()
                 else:
@@ -169,6 +173,11 @@ class Operation(Future[Any]):
             except Unreadable as error:
                 raise self.run.halt(f"the outcome of {self} cannot be read. {error}", self.op) from None
         return self.value
+
+    def notice(self) -> None:
+        """Says that what an action does from here on may depend on how this settled."""
+        if self.kind == ERROR and self.op > 0 and self.point is None:
+            self.run.note_failure(self, (self.run.applied, self.run.ops))
 
     def excuse(self) -> None:
         """Keeps its failure from failing the run, since the action has seen it or does not want it."""
@@ -209,6 +218,7 @@ class Operation(Future[Any]):
 
     def cancel(self) -> bool:
         self.run.enter()
+        self.notice()
         unfinished = not self.order
         self.request_stop()
         self.excuse()
@@ -217,6 +227,7 @@ class Operation(Future[Any]):
     def done(self) -> bool:
         run = self.run
         run.enter()
+        self.notice()
         if not self.order:
             # Nothing settles while the action runs, so such a loop would hold the mailbox for ever.
             since, count = getattr(self, "polls", (0, 0))

@@ -3,6 +3,7 @@
 import threading
 
 from ..durable import queues
+from ..durable.database import Database
 from ..durable.errors import StoreError
 from ..durable.records import RunRow
 from .access import Access
@@ -11,10 +12,11 @@ ROWS_AT_ONCE = 1000
 
 
 class _Submission:
-    __slots__ = ("outcome", "rows")
+    __slots__ = ("given_up", "outcome", "rows")
 
     def __init__(self, rows: list[RunRow]) -> None:
         self.rows = rows
+        self.given_up = False
         self.outcome: dict[str, str] | Exception | None = None
 
 
@@ -33,7 +35,7 @@ class Submissions:
         try:
             return self._see_through(submission)
         finally:
-            self._waiting.pop(submission, False)
+            self._withdraw(submission)
 
     async def astore(self, rows: list[RunRow]) -> dict[str, str]:
         import asyncio
@@ -43,13 +45,17 @@ class Submissions:
         try:
             return await asyncio.to_thread(self._see_through, submission)
         finally:
-            self._waiting.pop(submission, False)
+            self._withdraw(submission)
 
     def _add(self, rows: list[RunRow]) -> _Submission:
         self._access.db.check_process()
         submission = _Submission(rows)
         self._waiting[submission] = True
         return submission
+
+    def _withdraw(self, submission: _Submission) -> None:
+        submission.given_up = True
+        self._waiting.pop(submission, False)
 
     def _see_through(self, submission: _Submission) -> dict[str, str]:
         if submission.outcome is None:
@@ -77,9 +83,21 @@ class Submissions:
         return group
 
     def _write(self, group: list[_Submission]) -> None:
+        begun = False
+
+        def enqueue(db: Database) -> dict[str, str]:
+            nonlocal begun
+            begun = True
+            return queues.enqueue(db, [row for submission in group for row in submission.rows])
+
         try:
-            outcome = self._access.write(queues.enqueue, [row for submission in group for row in submission.rows])
+            outcome = self._access.write(enqueue)
         except Exception as error:
             outcome = error
+        except BaseException:
+            # An interrupt is for this thread alone, so the others go on if nothing of theirs can have been written.
+            if not begun:
+                self._waiting.update((submission, True) for submission in group if not submission.given_up)
+            raise
         for submission in group:
             submission.outcome = outcome

@@ -17,19 +17,23 @@ if TYPE_CHECKING:
 def tally(run: "Execution", amounts: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, int] | None:
     request = _checked(amounts), _checked(limits)
     point, own = (run.applied, run.ops), run.locals()
-    follows = own.refusal is not None and own.refusal[1] == run.ops
+    refusal = own.refusal
+    added = sorted(amount for amount in request[0].items() if amount[1])
     if run.tree.top == run.tree.root:
-        totals = codec.decode(run.once("tally", lambda _: run.tree.tally(*request), crc32(pack(request))))
+        # One that adds nothing is never the same as one from before a retry.
+        digest = crc32(pack(added or (run.replay.retries if run.replay else 0)))
+        totals = codec.decode(run.once("tally", lambda _: run.tree.tally(*request), digest))
+        asked = point
     else:
         remote = _RemoteTally(run, codec.encode(request))
-        totals, point = remote.result(), remote.point
+        totals, asked = remote.result(), remote.point or point
     if isinstance(totals, str):
         raise InvalidArgument(f"The tally {totals} would pass 2**63. Count in larger units.")
     if totals is None and run.enter().scope is None:
-        own.refusal = point, run.ops
-    elif follows and own.refusal is not None and not any(request[0].values()):
+        own.refusal = asked, (run.applied, run.ops)
+    elif refusal and refusal[1] == point and not added:
         # It only read the totals, perhaps to say which limit was met.
-        own.refusal = own.refusal[0], run.ops
+        own.refusal = refusal[0], (run.applied, run.ops)
     return totals
 
 

@@ -67,7 +67,7 @@ class Trial:
         """What a reconciler would answer for this call, if it knew all: its value, NotExecuted or Failed."""
         for attempt in reversed(self.attempts):
             call = attempt.call
-            if (call.run.id, call.op, call.idempotency_prefix) == (run, op, token) and not attempt.reconciling:
+            if (call.run.id, call.op, call.token) == (run, op, token) and not attempt.reconciling:
                 if attempt.data and attempt.error is None:
                     return codec.decode(attempt.data)
                 if isinstance(attempt.error, Exception) and not (call.step and call.step.retry):
@@ -176,7 +176,7 @@ class _Serial(Worker):
         call, step = attempt.call, attempt.call.step
         if step is not None and attempt.fn is step.reconciler and self.stand_in(step.fn, step) is not step.fn:
             # The real reconciler would ask a real service about a call that only a mock has made.
-            attempt.fn = partial(_answer, trial.truth_about(call.run.id, call.op, call.idempotency_prefix))
+            attempt.fn = partial(_answer, trial.truth_about(call.run.id, call.op, call.token))
         trial.attempts.append(attempt)
         self._unrecorded = attempt
         super().release([attempt])

@@ -1,8 +1,10 @@
+from unittest.mock import Mock
+
 import pytest
 
 from bide.agents import LlmAgent, ToolCall, ToolResult, approvals, tool, tool_requests
 from bide.agents.testing import ScriptedModel
-from bide.engine import Client, RunCancelled
+from bide.engine import Client, RunCancelled, step
 from bide.engine.requests import Questions
 from bide.engine.testing import TestEngine
 
@@ -179,6 +181,27 @@ def test_an_approval_that_times_out_after_a_retry_is_closed(store, refund, paid)
         engine.advance(45)
         assert (approvals(run), approval.approve(), paid) == ([], False, [])
         assert len(tool_requests(run)) == 1
+
+
+def test_an_approval_does_not_cover_another_call_that_a_retry_puts_in_its_place(store, refund, paid):
+    rate = Mock(side_effect=[ConnectionError(), 1000])
+
+    def scaled(ctx, call):
+        outcome = ctx.state["rate"] = ctx.start(step(rate, name="rate")).wait()
+        return ToolCall(call.name, {"amount": outcome.value or 1})
+
+    def insist(ctx, call, result):
+        if error := ctx.state["rate"].error:
+            raise error
+
+    agent = reporter("clerk", refunds(1), [tool(refund, approval=True)], before_tool=scaled, after_tool=insist)
+    with TestEngine([agent], store=store) as engine:
+        run = started(engine, agent)
+        approvals(run)[0].approve()
+        engine.settle()
+        run.retry()
+        engine.settle()
+        assert ([each.arguments for each in approvals(run)], paid) == ([{"amount": 1000}], [1])
 
 
 def test_answering_many_approvals_reads_each_question_once(refund, monkeypatch):

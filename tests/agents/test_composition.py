@@ -10,13 +10,17 @@ from bide.agents import (
     ParallelAgent,
     SequentialAgent,
     ToolCall,
+    approvals,
     conversation,
     escalate,
+    tool,
     usage,
 )
 from bide.agents.testing import ScriptedModel
 from bide.engine import BideError, Engine, Retry, WrongPlace, job, step
 from bide.engine.testing import TestEngine
+
+from support.processes import until
 
 
 def result(store, agent, *args, **options):
@@ -185,3 +189,45 @@ def test_a_failed_pipeline_goes_on_from_the_model_call_that_failed(store):
         with pytest.raises(KeyError):
             run.result()
         assert (run.retry().result(20), writer_model.requests, usage(run).llm_calls) == ("draft", 1, 2)
+
+
+def test_an_escalation_from_a_hooks_call_cancels_the_tools_that_are_open():
+    asks = tool(lambda: None, name="asks", approval=True)
+    sub = LlmAgent("sub", ScriptedModel([ToolCall("asks")]), tools=[asks])
+    agent = LlmAgent(
+        "agent",
+        ScriptedModel([[ToolCall("sub", {"prompt": "go"}), ToolCall("quick")]]),
+        tools=[sub, tool(lambda: None, name="quick")],
+        after_tool=lambda ctx, *_: ctx.call(escalate, "enough"),
+    )
+    with TestEngine([loop := LoopAgent("loop", [agent])]) as engine:
+        run = engine.submit(loop, "go")
+        assert (run.result(), approvals(run)) == ("enough", [])
+
+
+def test_a_tool_that_escalates_keeps_its_result_though_a_sibling_ends_first():
+    escalated, sibling_heard = threading.Event(), threading.Event()
+
+    def stop():
+        escalate()
+        escalated.set()
+        return sibling_heard.wait(30) and "stopped"
+
+    def sibling():
+        return escalated.wait(30)
+
+    model = ScriptedModel([[ToolCall("stop"), ToolCall("sibling")]])
+    agent = LlmAgent("agent", model, tools=[stop, sibling])
+    with Engine(":memory:", [loop := LoopAgent("loop", [agent])]) as engine:
+        run = engine.submit(loop, "go", key="k")
+        [child] = until(run.children)
+        until(lambda: any(record.name == "sibling" and record.finished for record in child.history()))
+        sibling_heard.set()
+        run.result()
+        assert conversation(engine, agent, "k")[2].content == "stopped"
+
+
+def test_an_escalation_before_the_model_spares_the_call():
+    model = ScriptedModel(["never"])
+    agent = LlmAgent("agent", model, before_model=lambda *_: escalate("enough"))
+    assert (result(":memory:", LoopAgent("loop", [agent]), "go"), model.requests) == ("enough", 0)

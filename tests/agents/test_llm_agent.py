@@ -13,6 +13,7 @@ from bide.agents import (
     LlmCallsLimitExceeded,
     ModelError,
     Reply,
+    SequentialAgent,
     Spent,
     TokenBudgetExceeded,
     ToolCall,
@@ -166,6 +167,45 @@ def test_a_retry_goes_past_a_limit_only_once_it_has_been_raised(store, limit, er
             run.retry()
         assert (run.result(30), model.requests, usage(run)) == ("ok", 5, Spent(5, 4, 0))
         assert len(conversation(engine, "a", "k")) == 10
+
+
+@pytest.mark.parametrize("above", ["composite", "agent"])
+def test_a_limit_that_is_raised_above_a_sub_agent_lets_it_go_on(store, above):
+    model = ScriptedModel(lambda request: ADD if len(request.messages) < 7 else "found")
+    boss = ScriptedModel(lambda request: getattr(request.messages[-1], "content", ToolCall("worker", {"prompt": "go"})))
+
+    def agents(most):
+        worker = LlmAgent("worker", model, tools=[add])
+        if above == "composite":
+            return [SequentialAgent("top", [worker], max_llm_calls=most)]
+        return [LlmAgent("top", boss, tools=[worker], max_llm_calls=most)]
+
+    with TestEngine(agents(2), store=store) as engine:
+        run = engine.submit("top", "go", key="k")
+        with pytest.raises(LlmCallsLimitExceeded):
+            run.result()
+        engine.restart(agents(100))
+        assert (run.retry().result(), model.requests) == ("found", 4)
+
+
+def test_an_agent_that_is_called_as_a_function_leaves_no_limit_behind():
+    first, second = (LlmAgent(name, ScriptedModel([name]), max_llm_calls=most) for name, most in (("a", 1), ("b", 9)))
+    both = job(lambda ctx: first(ctx, "go") + ctx.submit(second, "go").result(), name="both")
+    with Engine(":memory:", [both, second]) as engine:
+        assert engine.submit(both).result() == "ab"
+
+
+def test_a_window_does_not_begin_at_a_repair():
+    seen = []
+
+    def reply(request):
+        seen.append(request.messages[0])
+        return "no number" if len(seen) == 1 else '{"value": 1}'
+
+    agent = LlmAgent("a", ScriptedModel(reply), output_type=int, max_messages=3)
+    with Engine(":memory:", [agent]) as engine:
+        assert [engine.submit(agent, prompt, key="k").result() for prompt in ("one", "two")] == [1, 1]
+    assert seen[-1] == UserMessage("two")
 
 
 def test_max_steps_ends_the_loop_without_an_error(store):

@@ -325,6 +325,22 @@ def test_a_failed_commit_is_reported_to_all_who_shared_it_and_none_of_theirs_is_
     assert [client.submit(echo)] == client.runs()
 
 
+def test_an_interrupt_in_one_submitter_leaves_the_others_to_go_on(client, monkeypatch):
+    async def main():
+        loop, gate = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, gate.wait, 30)
+        other = asyncio.create_task(client.asubmit(echo))
+        await asyncio.sleep(0)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(client._access.db, "write", Mock(side_effect=KeyboardInterrupt))
+            client.submit(echo)
+        gate.set()
+        return await other
+
+    assert [asyncio.run(main())] == client.runs()
+
+
 def test_a_submission_that_is_given_up_before_its_turn_is_never_stored(client):
     async def main():
         loop, gate = asyncio.get_running_loop(), threading.Event()

@@ -279,6 +279,120 @@ def test_what_is_sent_after_the_failure_is_sent_again_only_if_it_differs(store):
         assert run.tallies() == {"asked": 1, "False": 1, "True": 1}
 
 
+@disturbed
+@pytest.mark.parametrize("through", ["call", "child"])
+def test_work_for_the_items_that_succeeded_is_not_repeated_when_the_others_come_between(store, disturb, through):
+    service, paid = Service("b", "d"), []
+
+    @step(at_most_once=True)
+    def pay(item):
+        paid.append((item, current_call().idempotency_key))
+
+    payer = job(lambda ctx, item: ctx.call(pay, item), name="payer")
+
+    @job
+    def batch(ctx):
+        outcomes = ctx.combine([ctx.start(service.ask, name) for name in "abcdea"]).await_all()
+        for outcome in outcomes:
+            if outcome.ok:
+                ctx.call(pay, outcome.value) if through == "call" else ctx.submit(payer, outcome.value).result()
+                ctx.publish(outcome.value)
+        if errors := [outcome.error for outcome in outcomes if not outcome.ok]:
+            raise ExceptionGroup("Some failed.", errors)
+
+    with TestEngine([batch, payer], store=store) as engine:
+        run = fails(engine.submit(batch), ExceptionGroup)
+        for name in "db":
+            service.down.remove(name)
+            run.retry()
+            disturb(engine)
+            engine.settle()
+        assert run.result() is None
+        assert "".join(event.data for event in run.events() if event.kind == "published") == "aceadb"
+    assert "".join(item for item, _ in paid) == "aceadb"
+    assert len({key for _, key in paid}) == 6
+
+
+@disturbed
+@pytest.mark.parametrize("through", ["call", "child"])
+def test_a_failure_that_comes_later_in_the_order_after_a_retry_keeps_its_key(store, disturb, through):
+    service, keys = Service("first", "last"), []
+
+    def last():
+        keys.append(current_call().idempotency_key)
+        return service.ask("last")
+
+    child = job(lambda ctx: ctx.call(last), name="child")
+
+    @job
+    def task(ctx):
+        first = ctx.start(service.ask, "first").wait()
+        if first.ok:
+            ctx.call(service.ask, "between")
+        try:
+            return ctx.call(last) if through == "call" else ctx.submit(child).result()
+        except ConnectionError as error:
+            raise error from first.error
+
+    with TestEngine([task, child], store=store) as engine:
+        run = fails(engine.submit(task))
+        service.down.clear()
+        run.retry()
+        disturb(engine)
+        assert (run.result(), len(run.children())) == ("last", through == "child")
+    assert keys == [keys[0]] * 2
+
+
+@disturbed
+@pytest.mark.parametrize("looks", [False, True])
+def test_what_was_decided_before_a_failure_was_noticed_stands(store, disturb, looks):
+    service = Service("audit")
+
+    @job
+    def task(ctx):
+        audit = ctx.start(service.ask, "audit")
+        answered = ctx.signal("answer").wait(timeout=HOUR).ok
+        ctx.call(service.ask, f"answered: {answered} at {ctx.now()}")
+        ctx.receive("end")
+        return looks and audit.result(), answered
+
+    with TestEngine([task], store=store) as engine:
+        run = engine.submit(task)
+        engine.advance(2 * HOUR)
+        run.send("answer")
+        run.send("end")
+        fails(run)
+        service.down.clear()
+        start = engine.now()
+        run.retry()
+        disturb(engine)
+        assert (run.result(), engine.now()) == ((looks and "audit", False), start)
+    assert [name[:15] for name in service.asked] == ["audit", "answered: False", "audit"]
+
+
+def test_a_retry_counts_no_tally_twice_and_minds_no_refusal_that_was_dealt_with(store):
+    service = Service("optional", "needed")
+
+    def app(limit):
+        def task(ctx):
+            optional = ctx.start(service.ask, "optional")
+            assert ctx.tally({"extra": 1}, {"extra": 0}) is None
+            assert not optional.wait().ok
+            outcome = ctx.start(service.ask, "needed").wait()
+            assert ctx.tally({"spent": 10}, {"spent": limit})
+            if outcome.error:
+                raise outcome.error
+
+        return [job(task)]
+
+    with TestEngine(app(50), store=store) as engine:
+        run = fails(engine.submit("task"))
+        service.down.clear()
+        engine.restart(app(60))
+        run.retry().result()
+        assert (run.tallies(), service.asked) == ({"spent": 10}, ["optional", "needed", "needed"])
+
+
 def test_a_keyed_run_is_retried_only_if_its_key_is_as_it_found_it(store):
     service = Service("a", "b")
 

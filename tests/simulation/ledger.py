@@ -141,7 +141,7 @@ class Ledger:
         if not self._attempts.get((key, retries), 1) <= call.attempt <= most_attempts:
             self.fail("retry counts survive", f"{where} made attempt {call.attempt}")
         self._attempts[key, retries] = call.attempt
-        if self._recorded(run, int(key.rpartition(".")[2])):
+        if self._recorded(run, call._attempt.call.op):
             self.fail("a recorded call never runs again", where)
         above = None if asked and asked.shielded else run
         while above is not None and above not in self.cancels_heard:
