@@ -65,7 +65,7 @@ def work(site: int, digest: int):
         fails = call.attempt <= plan.failures and not (site % 3 and ledger.ever_retried(call.run_id))
         # Only a reconciler can find out about an effect whose call then failed.
         if options.guarded and (not fails or (options.reconciler and site % 2)):
-            ledger.take_effect(call, site)
+            ledger.take_effect(call, site, digest)
         if site % 4 == 0:
             call.publish(site)
         pause(world.clock.now() + plan.seconds)

@@ -93,6 +93,7 @@ class Ledger:
         self.call_of = {}
         self.keys_of = defaultdict(dict)
         self._attempts = {}
+        self._took_effect = set()
 
     def say(self, *words):
         if self.log is not None:
@@ -165,9 +166,14 @@ class Ledger:
                     recorded = True
         return recorded
 
-    def take_effect(self, call, site):
+    def take_effect(self, call, site, digest):
         run, key = call.run_id, call.idempotency_key
         self.say(run, "takes effect", site)
         self.effects[key] += 1
-        if self.effects[key] > 1 or (self.effects_at(run, site) > 1 and not self.ever_retried(run)):
+        # After a retry, a call with other arguments is another call.
+        again = (run, site, digest) in self._took_effect or (
+            self.effects_at(run, site) > 1 and not self.ever_retried(run)
+        )
+        self._took_effect.add((run, site, digest))
+        if self.effects[key] > 1 or again:
             self.fail("a guarded effect happens once", f"call {site} of {run}")
