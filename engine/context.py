@@ -41,6 +41,7 @@ from .guarded import GuardedCall
 from .keyed import NoMemory, Transcript
 from .stepcalls import StepCall
 from .steps import Step
+from .suspects import Suspects
 from .tree import check_event_kind
 from .waits import Receive, Sleep
 
@@ -72,8 +73,10 @@ class Locals:
         self.outputs: list[Any] = []
         self.patches: dict[str, bool] = {}
         self.uuids = self.unread_maps = 0
-        self.refusal: tuple[tuple[int, int], tuple[int, int]] | None = None
-        """Of the last refused tally: where a retry goes on from, and the point at which a failure is its doing."""
+
+    @cached_property
+    def suspects(self) -> Suspects:
+        return Suspects()
 
     @cached_property
     def random(self) -> random.Random:

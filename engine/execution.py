@@ -7,7 +7,6 @@ that operations are launched only once the stored steps are used up. Nothing her
 import heapq
 import math
 import traceback
-from collections import deque
 from contextvars import Context as Variables
 from types import CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any, cast
@@ -19,7 +18,6 @@ from ..durable.records import (
     CANCEL,
     CONTINUED,
     DETACHED,
-    ERROR,
     SIGNAL,
     STOP,
     WITHDRAWN,
@@ -40,7 +38,7 @@ from .errors import Cancelled, Continue, RunCancelled, Unwind, WaitTimeout, Wron
 from .journal import Journal
 from .keyed import Keyed
 from .logs import logger
-from .operations import UNREAD, Operation
+from .operations import Operation
 from .tree import Tree
 from .waits import NONE, Signals, Sleep
 
@@ -52,7 +50,7 @@ _NO_FAILURES: "dict[int, Operation]" = {}
 
 class Execution(Journal):
     __slots__ = (
-        "_detached", "_failed", "_locals", "_signals", "_timed_out", "_timer", "begun", "busy", "cancel", "clock",
+        "_detached", "_locals", "_signals", "_timer", "begun", "busy", "cancel", "clock",
         "definition", "ending", "error", "heritage", "keyed", "loaded_children", "loaded_length", "now", "parent",
         "reconcile_after", "result", "row", "settled", "setup", "span", "stored", "successor", "token", "unseen",
         "winding_down", "working",
@@ -93,8 +91,6 @@ class Execution(Journal):
         self.error: bytes | None = None
         self.cancel: Entry | None = None
         self.successor: bytes | None = None
-        self._failed: deque[Operation] | None = None
-        self._timed_out: Operation | None = None
         self._signals: Signals | None = None
         self._detached: dict[str, Child] | None = None
         self._locals: Locals | None = None
@@ -260,12 +256,12 @@ class Execution(Journal):
                 timer.request_stop()
 
     def timed_out(self, timer: Operation) -> None:
-        self._timed_out = timer
+        self.locals().suspects.timed_out = timer
 
     def wait_timeout(self, message: str) -> WaitTimeout:
         error = WaitTimeout(message)
-        if self._timed_out is not None:
-            self._timed_out.value = error
+        if (timer := self.locals().suspects.timed_out) is not None:
+            timer.value = error
         return error
 
     def signals(self) -> Signals:
@@ -292,8 +288,7 @@ class Execution(Journal):
 
     def note_failure(self, operation: Operation, point: tuple[int, int] | None) -> None:
         operation.point = point
-        self._failed = self._failed or deque(maxlen=1000)
-        self._failed.append(operation)
+        self.locals().suspects.failed.append(operation)
         if not operation.excused:
             if self.unseen is _NO_FAILURES:
                 self.unseen = {}
@@ -323,18 +318,7 @@ class Execution(Journal):
                 return
         if self.error is None:
             self.error = failures.encode_error(error)
-        self._stop(self._retry_point(error))
-
-    def _retry_point(self, error: BaseException) -> Point:
-        """A retry goes back to the failures that led to this one, and to any that the code never got to see."""
-        causes = reasons.chain_of(error)
-        suspects = {*(self._failed or ()), *self.unseen.values(), *([self._timed_out] if self._timed_out else ())}
-        again = [op for op in suspects if id(op.value) in causes or (op.kind == ERROR and op.value is UNREAD)]
-        points = [op.point for op in again if op.point is not None]
-        now = self.applied, self.ops
-        if self._locals and (refusal := self._locals.refusal) and refusal[1] == now:
-            points.append(refusal[0])
-        return Point(*min(points, default=now), sorted(op.op for op in again if op.kind == ERROR))
+        self._stop(self.locals().suspects.retry_point(error, self.unseen.values(), (self.applied, self.ops)))
 
     def _stop(self, point: Point) -> None:
         if self.stopping:
@@ -441,7 +425,7 @@ class Execution(Journal):
             self.unwind_tasks()
         self.open.clear()
         self.unseen = _NO_FAILURES
-        self.keyed = self.parent = self._locals = self._failed = self._signals = self._timed_out = None
+        self.keyed = self.parent = self._locals = self._signals = None
 
 
 def _check_returned(fn: object, value: object) -> None:

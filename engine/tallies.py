@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def tally(run: "Execution", amounts: Mapping[str, int], limits: Mapping[str, int]) -> dict[str, int] | None:
     request = _checked(amounts), _checked(limits)
-    point, own = (run.applied, run.ops), run.locals()
+    point, own = (run.applied, run.ops), run.locals().suspects
     refusal = own.refusal
     added = sorted(amount for amount in request[0].items() if amount[1])
     if run.tree.top == run.tree.root:
