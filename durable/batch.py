@@ -151,8 +151,8 @@ def _sort_inbox(db: Database, batch: Batch, inbox: list[Row], receipt: Receipt) 
         # It was addressed to this worker, which has let the run go. Send it again, to the run as it is now.
         db.run("DELETE FROM inbox WHERE seq = ?", seq)
         queues.send(db, [(run, entry)])
-        if gone[run] in FINISHED and entry.kind == SIGNAL:
-            # Its sender was told that it came in time, and a retry of the run may yet take it.
+        if gone[run] == "succeeded" and entry.kind == SIGNAL:
+            # Its sender was told that it came in time, so the history shows it.
             queues.append(db, run, entry)
         elif gone[run] == "blocked" and entry.kind in UNBLOCKING:
             # Its sender ended the block, and this batch has just written it again.

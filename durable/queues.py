@@ -12,6 +12,7 @@ from .records import (
     LATE_ERROR,
     LATE_OK,
     OK,
+    SIGNAL,
     Entry,
     RunRow,
     pack,
@@ -126,9 +127,9 @@ def send(db: Database, messages: Sequence[tuple[str, Entry]]) -> dict[str, str]:
             continue
         status, owner, ready = runs[run]
         if status in FINISHED:
-            # A retry may yet wait for a detached child, or for one whose parent was cancelled while blocked.
-            from_child = entry.kind == DETACHED or (entry.kind in (OK, ERROR) and not entry.name)
-            if entry.kind in (LATE_OK, LATE_ERROR) or (from_child and status != "succeeded"):
+            # A retry may yet wait for a signal, a detached child, or a child that was cancelled along with it.
+            awaited = entry.kind in (SIGNAL, DETACHED) or (entry.kind in (OK, ERROR) and not entry.name)
+            if entry.kind in (LATE_OK, LATE_ERROR) or (awaited and status != "succeeded"):
                 append(db, run, entry)
             continue
         inbox.append((run, owner, pack(entry)))

@@ -28,6 +28,9 @@ from .records import (
     unpack_point,
 )
 
+Origin = tuple[int, int]
+"""What names an operation across retries: the number that it first had, and how many had that number before it."""
+
 
 class Replay:
     def __init__(self, pages: Iterable[tuple[int, bytes]] = ()) -> None:
@@ -40,10 +43,10 @@ class Replay:
         a retry, and those made inside marked callables."""
         self.unclaimed: dict[str, Entry] = {}
         """By id, the endings of detached children that the code has yet to submit again after a retry."""
-        self._known: dict[int, tuple[tuple[str, int], str]] = {}
-        """The name, digest and key of each operation from before a retry, by the number that it has now."""
-        self._undone: defaultdict[tuple[str, int], deque[tuple[list[Entry], str]]] = defaultdict(deque)
-        """The entries and key of each that has no number now, by name and digest."""
+        self._known: dict[int, tuple[tuple[str, int], Origin]] = {}
+        """The name, digest and origin of each operation from before a retry, by the number that it has now."""
+        self._undone: defaultdict[tuple[str, int], deque[tuple[list[Entry], Origin]]] = defaultdict(deque)
+        """The entries and origin of each that has no number now, by name and digest."""
         self._uses: Counter[int] = Counter()
         self.patches: set[str] = set()
         self.applied = -1
@@ -90,10 +93,15 @@ class Replay:
         for op, (first, *_) in sorted(self.records.items()):
             self.recall(op, first.name, first.digest)
             if op not in self._known:
-                self._known[op] = (first.name, first.digest), self.key_of(op)
+                self._known[op] = (first.name, first.digest), self.origin_of(op)
                 self._uses[op] += 1
         for op in sorted((op for op in self._known if op > ops), reverse=True):
             self._set_aside(op, self.records.pop(op, []))
+        # Successes first, or a loop that tried twice would do again what its second try had done.
+        for what, queue in self._undone.items():
+            self._undone[what] = deque(sorted(queue, key=lambda earlier: not has(earlier[0], OK)))
+        for op in [op for op, entries in self.spares.items() if op < 0 and _is_plain_failure(entries)]:
+            del self.spares[op]
         undone = self.steps[steps:]
         self.steps[steps:] = [step for step in undone if not step.op and step.kind != CANCEL]
         # A step for no operation takes each one's place, so that the run's clock moves as it did.
@@ -102,16 +110,16 @@ class Replay:
         settled = {step.op for step in self.steps}
         for op, entries in list(self.records.items()):
             if op not in settled and (op in reopened or entries[-1].kind == CLOSED):
-                self._reopen(op, entries, timed_out=bool(undone) and undone[0].op == op)
+                self._reopen(op, entries)
         self.applied, self.stop, self.timed_from = -1, None, entry.at
         self.retries += 1
 
-    def _reopen(self, op: int, entries: list[Entry], timed_out: bool) -> None:
+    def _reopen(self, op: int, entries: list[Entry]) -> None:
         first = entries[0]
         kept = [entry for entry in entries if entry.kind in (CHILD, TIMER, WAIT, PUBLISHED, DONE)]
         if first.kind == TIMER:
-            if timed_out:
-                # The wait that failed the run starts over, which the missing deadline says.
+            if first.name == "timeout":
+                # The wait starts over, which the missing deadline says.
                 kept = [Entry(TIMER, op, first.at, b"", first.name)]
         elif outcome_of(entries) is not None:
             self.spares[op] = entries
@@ -123,11 +131,11 @@ class Replay:
             del self.records[op]
 
     def _set_aside(self, op: int, entries: list[Entry]) -> None:
-        what, key = self._known.pop(op)
+        what, origin = self._known.pop(op)
         spare = self.spares.pop(op, [])
         # One that was stopped before it got anywhere must not hide what it came to in an earlier try.
         telling = any(entry.kind in (OK, ERROR, PENDING, CHILD, DONE) for entry in entries)
-        self._undone[what].appendleft((entries if telling else spare or entries, key))
+        self._undone[what].appendleft((entries if telling else spare or entries, origin))
 
     def recall(self, op: int, name: str, digest: int) -> None:
         """Pairs an operation with the first of those that a retry went back over and that is the same.
@@ -140,14 +148,11 @@ class Replay:
                 return
             self._set_aside(op, [])
         if self._undone.get(what):
-            self.spares[op], key = self._undone[what].popleft()
-            self._known[op] = what, key
+            self.spares[op], origin = self._undone[what].popleft()
+            self._known[op] = what, origin
 
-    def key_of(self, op: int) -> str:
-        """How a call's idempotency key ends: as it first did, and unlike that of any other with its number."""
-        if op in self._known:
-            return self._known[op][1]
-        return f"r{self._uses[op]}.{op}" if self._uses[op] else f".{op}"
+    def origin_of(self, op: int) -> Origin:
+        return self._known[op][1] if op in self._known else (op, self._uses[op])
 
     def spare(self, op: int, name: str, digest: int) -> list[Entry]:
         entries = self.spares.get(op, [])
@@ -169,6 +174,10 @@ def has(entries: list[Entry], kind: int) -> bool:
         if entry.kind == kind:
             return True
     return False
+
+
+def _is_plain_failure(entries: list[Entry]) -> bool:
+    return has(entries, ERROR) and not has(entries, PENDING) and not has(entries, CHILD)
 
 
 def outcome_of(entries: list[Entry]) -> Entry | None:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class Call(Operation):
-    __slots__ = ("args", "attempt", "busy", "caller", "context", "fn", "key_end", "kwargs", "since", "token")
+    __slots__ = ("args", "attempt", "busy", "caller", "context", "fn", "kwargs", "origin", "since", "token")
     always_noted = False
     step: "Step[..., Any] | None" = None
     failures = 0
@@ -60,12 +60,12 @@ class Call(Operation):
         self.kwargs = kwargs
         self.context = copy_context()
         self.token = run.token
-        self.key_end = ""
         self.attempt: Attempt | None = None
         self.busy = False
         """Whether it is running, or waiting for a thread or a limit."""
         self.caller: Task | None = None
         """The task that is parked in `ctx.call`, in whose continuation a marked callable runs."""
+        self.origin = (self.op, 0) if run.replay is None else run.replay.origin_of(self.op)
         if run.replay is None:
             self.since = run.clock.now()
             self.proceed()
@@ -74,14 +74,14 @@ class Call(Operation):
 
     @property
     def idempotency_key(self) -> str:
-        return self.token + (self.key_end or f".{self.op}")
+        op, others = self.origin
+        return f"{self.token}r{others}.{op}" if others else f"{self.token}.{op}"
 
     def launch(self) -> None:
         """Takes up where the journal leaves off."""
         run = self.run
         assert run.replay is not None
         self.since = run.clock.now()
-        self.key_end = run.replay.key_of(self.op)
         if self.op > 0 and (spare := self.spare()):
             outcome = outcome_of(spare)
             if outcome and outcome.kind == OK:
@@ -137,7 +137,7 @@ class Call(Operation):
             self._announce("reset", b"")
 
     def host(self, body: Callable[[], None], attempt: Attempt) -> None:
-        scope = (self.op, attempt.number, attempt.reconciling)
+        scope = (*self.origin, attempt.number, attempt.reconciling)
         self.run.run_errand(self.caller, self, body, scope, shield=self.shielded or self.holds_off_cancel())
 
     def finished(self, attempt: Attempt) -> None:

@@ -188,7 +188,7 @@ class Context:
             raise
 
     def send(self, run_id: str, name: str, value: Any = None) -> None:
-        """Signals another run, once. A run that is unknown or has ended does not get it."""
+        """Signals another run, once. One that is unknown or has ended does not get it, unless it is retried."""
         run = self._run
         checks.identifier(run_id, "A run's id")
         data = codec.encode(value, f"the signal {checks.name(name, 'A name')}")

@@ -23,7 +23,6 @@ from ..durable.records import (
     WITHDRAWN,
     Entry,
     Event,
-    Point,
     RunRow,
     Setup,
     pack,
@@ -39,6 +38,7 @@ from .journal import Journal
 from .keyed import Keyed
 from .logs import logger
 from .operations import Operation
+from .suspects import Moment
 from .tree import Tree
 from .waits import NONE, Signals, Sleep
 
@@ -201,7 +201,7 @@ class Execution(Journal):
         else:
             if self.cancel is None or not step.name:
                 self.cancel = step
-            self._stop(Point(*self.point()))
+            self._stop(None, self.point())
             self.expect_cancels(-1)
             # A waiter has passed over blocked runs that this cancel might reach.
             self.worker.commits.news += (self.id, self.tree.top)
@@ -282,11 +282,11 @@ class Execution(Journal):
 
     # Stopping and ending.
 
-    def point(self) -> tuple[int, int]:
+    def point(self) -> Moment:
         """Just before the step that is being applied."""
         return self.applied - 1, self.ops
 
-    def note_failure(self, operation: Operation, point: tuple[int, int] | None) -> None:
+    def note_failure(self, operation: Operation, point: Moment | None) -> None:
         operation.point = point
         self.locals().suspects.failed.append(operation)
         if not operation.excused:
@@ -300,7 +300,7 @@ class Execution(Journal):
         if isinstance(error, Cancelled):
             if not self.stopping:
                 self.cancel = Entry(CANCEL, 0, self.now)
-                self._stop(Point(self.applied, self.ops))
+                self._stop(None, (self.applied, self.ops))
         elif is_fault(error):
             logger(run=self.id).error("an action raised a fault", exc_info=error)
             detail = "".join(traceback.format_exception(error, limit=-3))
@@ -318,14 +318,15 @@ class Execution(Journal):
                 return
         if self.error is None:
             self.error = failures.encode_error(error)
-        self._stop(self.locals().suspects.retry_point(error, self.unseen.values(), (self.applied, self.ops)))
+        self._stop(error, (self.applied, self.ops))
 
-    def _stop(self, point: Point) -> None:
+    def _stop(self, error: BaseException | None, moment: Moment) -> None:
         if self.stopping:
             return
         self.stopping = True
         self.worker.timers.cancel(self._timer)
         if self.replay is None or self.replay.stop is None:
+            point = self.locals().suspects.retry_point(error, self.unseen.values(), moment)
             self.record(Entry(STOP, self.applied, self.clock.now(), pack(point)))
         # First, so that their order does not depend on what each waits for, which replay may skip.
         for task in self.tasks:

@@ -221,6 +221,7 @@ class Operation(Future[Any]):
         self.notice()
         unfinished = not self.order
         self.request_stop()
+        self.cancelling = True
         self.excuse()
         return unfinished
 

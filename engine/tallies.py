@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from ..durable import codec
-from ..durable.records import TALLY, WAIT, Entry, pack
+from ..durable.records import OK, TALLY, WAIT, Entry, pack
+from ..durable.replay import outcome_of
 from . import checks
 from .errors import InvalidArgument
 from .operations import Operation
+from .waits import NONE
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -25,7 +27,7 @@ def tally(run: "Execution", amounts: Mapping[str, int], limits: Mapping[str, int
         totals = codec.decode(run.once("tally", lambda _: run.tree.tally(*request), digest))
         asked = point
     else:
-        remote = _RemoteTally(run, codec.encode(request))
+        remote = _RemoteTally(run, codec.encode(request), crc32(pack(added)) if added else 0)
         totals, asked = remote.result(), remote.point or point
     if isinstance(totals, str):
         raise InvalidArgument(f"The tally {totals} would pass 2**63. Count in larger units.")
@@ -49,14 +51,17 @@ class _RemoteTally(Operation):
 
     __slots__ = ("_request",)
 
-    def __init__(self, run: "Execution", request: bytes) -> None:
-        super().__init__(run, "tally")
+    def __init__(self, run: "Execution", request: bytes, digest: int) -> None:
+        super().__init__(run, "tally", digest)
         self._request = request
         self.start()
 
     def launch(self) -> None:
         run = self.run
-        if self.note_once(WAIT) or self.spare():
+        unasked, earlier = self.note_once(WAIT), outcome_of(self.spare())
+        if earlier is not None and self.digest and earlier.data != NONE:
+            run.deliver(Entry(OK, self.op, run.clock.now(), earlier.data))
+        elif unasked or self.spare():
             run.worker.send(run.tree.top, Entry(TALLY, self.op, run.clock.now(), self._request, text=run.id))
 
     def settle(self, kind: int, data: bytes) -> None:

@@ -169,16 +169,17 @@ def test_an_approval_that_a_runs_timeout_closed_is_open_again_after_each_retry(s
         assert (run.result(), paid) == ("paid 5", [5])
 
 
-def test_an_approval_that_times_out_after_a_retry_is_closed(store, refund, paid):
-    tools = [tool(refund, approval=True, approval_timeout=90), tool(lambda: None, name="hold", external=True)]
-    agent = reporter("clerk", [*refunds(5), ToolCall("hold")], tools)
-    with TestEngine([agent], store=store) as engine:
-        run = engine.submit(agent, "go", timeout=60)
-        engine.advance(60)
+def test_an_approval_gets_its_time_anew_from_a_retry_and_is_then_closed(store, refund, paid):
+    tools = [tool(refund, approval=True, approval_timeout=40), tool(lambda: None, name="hold", external=True)]
+    calls = [*refunds(5), ToolCall("hold")]
+    with TestEngine([reporter("clerk", calls, tools, timeout=30)], store=store) as engine:
+        run = engine.submit("clerk", "go")
+        engine.advance(30)
+        engine.restart([reporter("clerk", calls, tools)], down=3600)
         run.retry()
-        engine.settle()
+        engine.advance(39)
         [approval] = approvals(run)
-        engine.advance(45)
+        engine.advance(1)
         assert (approvals(run), approval.approve(), paid) == ([], False, [])
         assert len(tool_requests(run)) == 1
 

@@ -12,10 +12,12 @@ from bide.engine import (
     RunTimeout,
     WaitTimeout,
     current_call,
+    current_context,
     job,
     step,
 )
 from bide.engine.testing import TestEngine
+from bide.mailbox import ContinuationNative
 
 from support.timing import DAY, HOUR, disturbed, seconds_since
 
@@ -391,6 +393,127 @@ def test_a_retry_counts_no_tally_twice_and_minds_no_refusal_that_was_dealt_with(
         engine.restart(app(60))
         run.retry().result()
         assert (run.tallies(), service.asked) == ({"spent": 10}, ["optional", "needed", "needed"])
+
+
+def retried(store, service, task, *others, wait=0):
+    """The result of a run that fails, and is retried once the service is back."""
+    with TestEngine([main := job(task), *others], store=store) as engine:
+        run = fails(engine.submit(main, id="run"))
+        engine.advance(wait)
+        service.down.clear()
+        return run.retry().result()
+
+
+def test_a_loop_that_tried_twice_does_not_repeat_its_success(store):
+    service, pay = Service("a"), Mock(side_effect=[TimeoutError(), "paid"])
+
+    def task(ctx):
+        outcome = ctx.start(service.ask, "a").wait()
+        while not ctx.start(step(pay, name="pay", at_most_once=True)).wait().ok:
+            pass
+        if outcome.error:
+            raise outcome.error
+
+    retried(store, service, task)
+    assert pay.call_count == 2
+
+
+@pytest.mark.parametrize("dismiss", ["cancel", "first"])
+def test_a_failure_that_was_dismissed_takes_a_retry_back_no_further(store, dismiss):
+    service = Service("loser", "last")
+
+    def task(ctx):
+        winner = ctx.start(int)
+        winner.wait()
+        loser = ctx.start(service.ask, "loser")
+        ctx.sleep(1)
+        loser.cancel() if dismiss == "cancel" else ctx.combine([winner, loser]).first()
+        early = ctx.signal("news").wait(60).ok
+        ctx.send("run", "news")
+        ctx.call(service.ask, "last")
+        return early
+
+    assert retried(store, service, task) is False
+    assert service.asked == ["loser", "last", "last"]
+
+
+@pytest.mark.parametrize("group", [False, True])
+def test_the_timeout_of_the_failed_wait_counts_from_the_retry(store, group):
+    service = Service("a")
+
+    def task(ctx):
+        future = ctx.start(service.ask, "a")
+        return ctx.combine([future]).results(timeout=60)[0] if group else future.result(timeout=60)
+
+    assert retried(store, service, task, wait=HOUR) == "a"
+
+
+def test_a_child_that_had_failed_gets_the_signal_that_it_was_sent_meanwhile(store):
+    service = Service("a")
+    child = job(lambda ctx: (ctx.call(service.ask, "a"), ctx.receive("go")), name="child")
+
+    def task(ctx):
+        started = ctx.submit(child)
+        ctx.sleep(5)
+        ctx.send(started.id, "go", "now")
+        return started.result()
+
+    assert retried(store, service, task, child) == ("a", "now")
+
+
+def test_one_retry_does_again_what_had_failed_unnoticed_in_a_cancelled_child(store):
+    service = Service("a", "b")
+
+    @job
+    def child(ctx):
+        future = ctx.start(service.ask, "b")
+        ctx.sleep(100)
+        return future.result()
+
+    def task(ctx):
+        started = ctx.submit(child)
+        ctx.sleep(1)
+        return ctx.call(service.ask, "a"), started.result()
+
+    assert retried(store, service, task, child) == ("a", "b")
+
+
+def test_the_calls_inside_a_marked_callable_move_with_it_and_a_failed_one_is_made_again(store):
+    service = Service("a", "inner")
+
+    class Both(ContinuationNative):
+        def __call__(self, name):
+            ctx = current_context()
+            return ctx.call(service.ask, "paid"), ctx.call(service.ask, name)
+
+    def task(ctx):
+        outcome = ctx.start(service.ask, "a").wait()
+        if outcome.ok:
+            ctx.call(Both(), "between")
+        try:
+            return ctx.call(Both(), "inner")
+        except ConnectionError as error:
+            raise error from outcome.error
+
+    assert retried(store, service, task) == ("paid", "inner")
+    assert service.asked == ["a", "paid", "inner", "a", "paid", "between", "inner"]
+
+
+def test_a_spread_child_counts_nothing_twice_across_a_retry(store):
+    service = Service("a")
+
+    @job(spread=True)
+    def child(ctx):
+        outcome = ctx.start(service.ask, "a").wait()
+        totals = ctx.tally({"spent": 10})
+        if outcome.error:
+            raise outcome.error
+        return totals, ctx.tally({"spent": 0})
+
+    def task(ctx):
+        return ctx.submit(child).result()
+
+    assert retried(store, service, task, child) == ({"spent": 10},) * 2
 
 
 def test_a_keyed_run_is_retried_only_if_its_key_is_as_it_found_it(store):
