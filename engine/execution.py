@@ -150,7 +150,9 @@ class Execution(Journal):
             self.worker.spans.begin_run(self)
         if self.replay is None:
             if self.cancels:
-                # It has done nothing, so it has nothing to undo.
+                # It has done nothing, so it has nothing to undo. A cancel outranks a timeout.
+                cancels = (step for step in self.steps if step.kind == CANCEL)
+                self.end_cancelled(min(cancels, key=lambda cancel: bool(cancel.name)))
                 return
             self._start_deadline()
         self.spawn(self._run_input, self.context.copy())
