@@ -27,6 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _canonical = msgspec.msgpack.Encoder(order="sorted").encode
 _new_hash = blake2b(digest_size=8).copy
+_TAGGED = _canonical((0, 0))[0]
 _OPAQUE = Standard(OPAQUE, tuple, tuple)
 _EMPTY_FACTORIES = (
     list,
@@ -193,6 +194,11 @@ def digest(value: Any) -> int:
         pass
     data = _or_else(_dump, value, fallback=None)
     return _hash(_canonical((OPAQUE, [_type_name(value)])) if data is None else data)
+
+
+def short_digest(value: Any, data: bytes) -> int:
+    """32 bits, of a value that has been encoded. Its checksum serves, unless it has tags: a set's order can change."""
+    return digest(value) & 0xFFFFFFFF if data[0] == _TAGGED else int.from_bytes(data[-4:])
 
 
 def _bound(fn: Any) -> list[Any]:

@@ -204,8 +204,15 @@ def events(db: Database, top: str, after: int) -> list[tuple[int, Event]]:
     for last, page in db.all(
         "SELECT last, page FROM events WHERE run = ? AND last > ? ORDER BY last LIMIT 64", top, after
     ):
-        items = unpack_events(page)
+        items = _events_in(page, top)
         found += [item for item in enumerate(items, last - len(items) + 1) if item[0] > after]
+    return found
+
+
+def _events_in(page: bytes, top: str) -> list[Event]:
+    found = unpack_events(page)
+    for event in found:
+        event.run = event.run or top
     return found
 
 
@@ -216,7 +223,9 @@ def events_of_kinds(db: Database, top: str, kinds: tuple[str, ...], after: int) 
         "SELECT last, page FROM events WHERE run = ? AND last > ? ORDER BY last LIMIT 512", top, after
     ):
         after = rows[-1][0]
-        yield from (event for _, page in rows if spelled(page) for event in unpack_events(page) if event.kind in kinds)
+        yield from (
+            event for _, page in rows if spelled(page) for event in _events_in(page, top) if event.kind in kinds
+        )
 
 
 def last_offset(db: Database, top: str) -> int:

@@ -132,6 +132,7 @@ class RunRow(Struct, gc=False):
 
 class Event(Struct, array_like=True, gc=False, omit_defaults=True):
     run: str
+    """Stored as "" for the top of the tree."""
     agent: str
     kind: str
     data: bytes = b""
@@ -209,7 +210,8 @@ def squeeze(data: bytes) -> bytes:
     if not _SQUEEZE_FROM < len(data) < _SQUEEZE_TO:
         return data
     # Setting up zlib's usual window would take longer than the work.
-    packer = zlib.compressobj(level=1, wbits=12, memLevel=5)
+    # The filter leaves out short matches, which in ids and hashes cost more than they save.
+    packer = zlib.compressobj(level=4, wbits=12, memLevel=5, strategy=zlib.Z_FILTERED)
     return min(data, b"\xc1" + packer.compress(data) + packer.flush(), key=len)
 
 

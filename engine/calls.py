@@ -19,7 +19,6 @@ from ..durable.records import (
     UNKNOWN,
     WRITTEN,
     Entry,
-    Event,
 )
 from ..durable.replay import has, outcome_of
 from .attempts import Attempt
@@ -134,7 +133,7 @@ class Call(Operation):
         self.attempt = attempt
         self.run.worker.releases.append(attempt)
         if self.notes and has(self.notes, PUBLISHED) and not attempt.reconciling:
-            self._announce("reset", b"")
+            self.run.announce("reset", b"", self.op)
 
     def host(self, body: Callable[[], None], attempt: Attempt) -> None:
         scope = (*self.origin, attempt.number, attempt.reconciling)
@@ -229,8 +228,4 @@ class Call(Operation):
     def published(self, attempt: Attempt, kind: str, data: bytes) -> None:
         if attempt is self.attempt:
             self.note_once(PUBLISHED)
-            self._announce(kind, data)
-
-    def _announce(self, kind: str, data: bytes) -> None:
-        run = self.run
-        run.tree.add(Event(run.id, run.row.agent, kind, data, self.op))
+            self.run.announce(kind, data, self.op)

@@ -22,6 +22,7 @@ from typing import (
     overload,
 )
 from uuid import UUID
+from zlib import crc32
 
 from msgspec.structs import replace
 
@@ -192,8 +193,9 @@ class Context:
         run = self._run
         checks.identifier(run_id, "A run's id")
         data = codec.encode(value, f"the signal {checks.name(name, 'A name')}")
+        digest = crc32(run_id.encode(), fingerprint.short_digest(value, data))
         signal = Entry(SIGNAL, 0, run.clock.now(), data, name)
-        run.once(f"send {name}", lambda _: run.worker.send(run_id, signal), fingerprint.digest([run_id, value]))
+        run.once(f"send {name}", lambda _: run.worker.send(run_id, signal), digest)
 
     def emit(self, event: object) -> None:
         """Triggers this run's actions for the event. They start when this one next waits. Never suspends."""
@@ -218,7 +220,9 @@ class Context:
         """Adds an event to the run's log, once."""
         check_event_kind(checks.name(kind, "An event's kind"))
         data = codec.encode(value, "the published value")
-        self._run.once(f"publish {kind}", partial(self._run.announce, kind, data), fingerprint.digest(value))
+        self._run.once(
+            f"publish {kind}", partial(self._run.announce, kind, data), fingerprint.short_digest(value, data)
+        )
 
     def tally(self, amounts: Mapping[str, int], limits: Mapping[str, int] | None = None) -> dict[str, int] | None:
         """Adds to counters that the whole tree shares, and returns their totals. May suspend.

@@ -280,7 +280,7 @@ class Execution(Journal):
         return self._locals
 
     def announce(self, kind: str, data: bytes = b"", op: int = 0) -> None:
-        self.tree.add(Event(self.id, self.row.agent, kind, data, op))
+        self.tree.add(Event("" if self.id == self.tree.top else self.id, self.row.agent, kind, data, op))
 
     # Stopping and ending.
 
