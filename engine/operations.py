@@ -119,7 +119,7 @@ class Operation(Future[Any]):
             errand, task.errand = task.errand, None
             errand()
         if self.run.unwinding:
-            self.run.refuse(task, Unwind())
+            self.run.refuse(task, Unwind)
 
     def note(self, kind: int, data: bytes = b"", time: float = 0, since: float = 0) -> None:
         run = self.run

@@ -105,7 +105,7 @@ class Scheduler:
         if task is None or task.continuation is not current_continuation():
             raise self._misuse()
         if self.unwinding:
-            self.refuse(task, Unwind())
+            self.refuse(task, Unwind)
         return task
 
     def _misuse(self) -> BaseException:
@@ -123,14 +123,15 @@ class Scheduler:
             "them. Return a value to the action, or start a job with ctx.submit; a call has current_call()."
         )
 
-    def refuse(self, task: Task, signal: BaseException) -> NoReturn:
+    def refuse(self, task: Task, signal: type[BaseException]) -> NoReturn:
+        """Takes the class, since an instance here would tie the action's frames into a cycle."""
         task.refusals += 1
         if task.refusals > MOST_REFUSALS:
             # It would spin for ever, and take every other run with it.
             _dropped.append(task.continuation)
             del self.tasks[task]
             task.continuation.suspend()
-        raise signal
+        raise signal()
 
     def begin_operation(self, cancellable: bool = True) -> int:
         """Like `enter`, and gives the operation's number. Other runs go first if this one has had long. May suspend."""
@@ -143,7 +144,7 @@ class Scheduler:
             task.continuation.suspend()
             self.enter()
         if self.stopping and cancellable and not task.shields:
-            self.refuse(task, Cancelled())
+            self.refuse(task, Cancelled)
         try:
             sys._getframe(SPARE_FRAMES)  # pyright: ignore[reportPrivateUsage]
         except ValueError:
@@ -161,7 +162,7 @@ class Scheduler:
         task = self.enter()
         while True:
             if self.stopping and not task.shields and not operation.holds_off_cancel():
-                self.refuse(task, Cancelled())
+                self.refuse(task, Cancelled)
             if operation.order:
                 return True
             if timer is not None and timer.order:

@@ -33,8 +33,8 @@ from .watchers import Ticket, Watchers
 LEAST_POLL_SECONDS = 0.0005
 POLL_SECONDS = 0.025
 """How often an idle worker looks for what other processes have stored: the more often, the more lately they did."""
-RUN_BUDGET = 256
-TURN_BUDGET = 2048
+RUN_BUDGET = 192
+TURN_BUDGET = 1536
 """Steps of work that one run gets at a time, and that all get between commits. Counted rather than timed, so
 that a simulation repeats."""
 SHORT_TURNS = 4

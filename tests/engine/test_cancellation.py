@@ -1,5 +1,7 @@
 import asyncio
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -14,7 +16,7 @@ from bide.engine import (
 )
 from bide.engine.testing import TestEngine
 
-from support.processes import until
+from support.processes import until, until_status
 from support.timing import DAY, HOUR, Latch, assert_cancelled, disturbed, nap, unload
 
 
@@ -354,3 +356,23 @@ def test_a_stream_of_cancels_in_one_tree_holds_up_no_call_in_another(store):
         for _ in range(3):
             engine.submit(racer)
         assert [engine.submit(bystander).result(timeout=20) for _ in range(3)] == [4, 4, 4]
+
+
+def test_a_cancelled_actions_variables_are_freed_without_the_collector():
+    held = []
+
+    @job
+    def holder(ctx):
+        value = threading.Event()
+        held.append(weakref.ref(value))
+        ctx.receive("never")
+
+    gc.disable()
+    try:
+        with Engine(":memory:", [holder]) as engine:
+            run = until_status(engine.submit(holder), "waiting")
+            run.cancel()
+            until_status(run, "cancelled")
+            assert held[0]() is None
+    finally:
+        gc.enable()
