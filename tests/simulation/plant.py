@@ -73,8 +73,8 @@ BUGS = {
     "a race is replayed in the order of asking": (
         edit,
         Execution.restore,
-        "in replay.steps:",
-        "in sorted(replay.steps, key=lambda step: step.op):",
+        "+= replay.steps",
+        "+= sorted(replay.steps, key=lambda step: step.op)",
     ),
     "a recorded failure is not replayed": (
         edit,

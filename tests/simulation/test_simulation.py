@@ -1,5 +1,5 @@
 import pytest
-from simulation.plant import hunt
+from simulation.plant import BUGS, hunt
 from simulation.world import World
 
 SEEDS = 200
@@ -34,3 +34,10 @@ def test_a_seed_repeats_move_for_move():
 def test_a_planted_bug_is_caught(bug, check):
     _, violation = hunt(bug, 4 * SEEDS)
     assert violation.check == check
+
+
+def test_every_bug_can_still_be_planted():
+    """Planting raises once the source that it edits has changed."""
+    for plant, *arguments in BUGS.values():
+        with plant(*arguments):
+            pass
