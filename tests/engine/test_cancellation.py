@@ -13,8 +13,9 @@ from bide.engine import (
     RunBlocked,
     current_call,
     job,
+    worker,
 )
-from bide.engine.testing import TestEngine
+from bide.engine.testing import TestEngine, crash_sweep
 
 from support.processes import until, until_status
 from support.timing import DAY, HOUR, Latch, assert_cancelled, disturbed, nap, unload
@@ -376,3 +377,18 @@ def test_a_cancelled_actions_variables_are_freed_without_the_collector():
             assert held[0]() is None
     finally:
         gc.enable()
+
+
+def test_a_run_that_is_cancelled_before_it_begins_is_never_blocked_by_a_crash(monkeypatch):
+    # One step for each commit, so that the sweep crashes between every two.
+    monkeypatch.setattr(worker, "RUN_BUDGET", 2)
+    monkeypatch.setattr(worker, "TURN_BUDGET", 1)
+    doomed = job(lambda ctx: 1 / 0, name="doomed")
+
+    @job(uses=[doomed])
+    def parent(ctx):
+        child = ctx.submit(doomed)
+        child.cancel()
+        return child.wait().ok
+
+    assert crash_sweep(parent, hash_seeds=0).findings == []
