@@ -70,7 +70,7 @@ class ToolRunner:
             self._wait()
             self._interrupt()
         except Cancelled:
-            self._interrupt(interrupted=True)
+            self._interrupt(run_stopping=True)
             raise
         finally:
             for use in self._uses[self._kept :]:
@@ -169,14 +169,14 @@ class ToolRunner:
                 else:
                     self._fail(use, "The wait for the tool's result timed out: outcome unknown.")
 
-    def _interrupt(self, **why: bool) -> None:
+    def _interrupt(self, run_stopping: bool = False) -> None:
         """Stops what is open, and keeps the results of those that finish all the same, as a guarded step does."""
         stopped, self._open = self._open, {}
         for future in stopped:
             future.cancel()
         for future, use in stopped.items():
             if use.stage != "running":
-                self._close_request(use, **why)
+                self._close_request(use, interrupted=run_stopping)
                 continue
             with self._ctx.shield():
                 outcome = future.wait()
@@ -185,8 +185,11 @@ class ToolRunner:
                 if not isinstance(outcome.error, CallCancelled | RunCancelled):
                     self._returned(use, outcome)
 
-    def _close_request(self, use: _Use, **why: bool) -> None:
-        self._ctx.publish({"id": _request_id(use), **why}, kind="answered")
+    def _close_request(self, use: _Use, interrupted: bool = False) -> None:
+        event: dict[str, object] = {"id": _request_id(use)}
+        if interrupted:
+            event["interrupted"] = True
+        self._ctx.publish(event, kind="answered")
 
     def _returned(self, use: _Use, outcome: Outcome[Any]) -> None:
         if outcome.error is None:

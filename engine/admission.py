@@ -118,11 +118,11 @@ class Admission:
                 room -= 1
                 id = row.id
                 tree = self._trees[id] = Tree(id, None, context, changed)
-                tree.cell = ticket.cells[id] = Cell(True)
+                tree.cell = ticket.cells[id] = Cell(tracked=True)
                 row.started = row.created
                 self._load(row, definition, setup, tree, context)
             else:
-                self._cells[row.token or row.id] = ticket.cells[row.id] = Cell(False)
+                self._cells[row.token or row.id] = ticket.cells[row.id] = Cell(tracked=False)
                 self._queue(row, context)
 
     def add_child(self, row: RunRow, definition: Definition, setup: Setup, parent: Execution, context: Context) -> None:

@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ..durable import codec, failures
@@ -61,7 +60,7 @@ class Attempt(Work):
         call = self.call
         if error is None:
             try:
-                self.data = codec.encode(value, _result_of(call.name))
+                self.data = codec.encode(value, f"the result of {call.name[5:]}()")
                 self.value = value if type(value) in SCALARS else UNREAD
             except Unstorable as unstorable:
                 error = unstorable
@@ -94,11 +93,6 @@ class Attempt(Work):
 
     def unwanted(self) -> bool:
         return self.given_up
-
-
-@lru_cache(maxsize=4096)
-def _result_of(call: str) -> str:
-    return f"the result of {call.removeprefix('call ')}()"
 
 
 class Living:

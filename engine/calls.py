@@ -64,11 +64,12 @@ class Call(Operation):
         """Whether it is running, or waiting for a thread or a limit."""
         self.caller: Task | None = None
         """The task that is parked in `ctx.call`, in whose continuation a marked callable runs."""
-        self.origin = (self.op, 0) if run.replay is None else run.replay.origin_of(self.op)
         if run.replay is None:
+            self.origin = self.op, 0
             self.since = run.clock.now()
             self.proceed()
         else:
+            self.origin = run.replay.origin_of(self.op)
             self.start()
 
     @property

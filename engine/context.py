@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, 
 from contextlib import contextmanager
 from contextvars import copy_context
 from datetime import UTC, datetime
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from types import FunctionType, MappingProxyType
 from typing import (
     TYPE_CHECKING,
@@ -27,7 +27,6 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from ..durable import codec, fingerprint
-from ..durable.lookup import short_name
 from ..durable.records import PATCH, SIGNAL, Entry
 from . import checks, logs, tallies
 from .arguments import summarize
@@ -340,23 +339,16 @@ class Context:
 
 
 def make_call(run: "Execution", fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    if fn.__class__ is FunctionType:
-        name = _function_call(fn.__qualname__)
-    elif isinstance(fn, Step):
-        return _call_step(run, cast("Step[..., Any]", fn), args, kwargs)
-    elif fn.__class__ is partial and fn.func.__class__ is Step:
-        return _call_step(run, fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
-    else:
+    if fn.__class__ is not FunctionType:
+        if isinstance(fn, Step):
+            return _call_step(run, cast("Step[..., Any]", fn), args, kwargs)
+        if fn.__class__ is partial and fn.func.__class__ is Step:
+            return _call_step(run, fn.func, (*fn.args, *args), {**fn.keywords, **kwargs})
         _check_callable(fn)
         fn = fingerprint.freeze(fn)
-        name = f"call {fingerprint.name_of(fn)}"
+    name = f"call {fingerprint.name_of(fn)}"
     digest, args, kwargs = fingerprint.capture(fn, args, kwargs)
     return Call(run, name, digest, summarize(args, kwargs), run.worker.stand_in(fn, None), args, kwargs)
-
-
-@lru_cache(maxsize=4096)
-def _function_call(qualname: str) -> str:
-    return f"call {short_name(qualname)}"
 
 
 def _call_step(run: "Execution", step: "Step[..., Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

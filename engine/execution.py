@@ -150,9 +150,8 @@ class Execution(Journal):
             self.worker.spans.begin_run(self)
         if self.replay is None:
             if self.cancels:
-                # It has done nothing, so it has nothing to undo. A cancel outranks a timeout.
-                cancels = (step for step in self.steps if step.kind == CANCEL)
-                self.end_cancelled(min(cancels, key=lambda cancel: bool(cancel.name)))
+                # It has done nothing, so it has nothing to undo.
+                self.end_cancelled(self._cancel_or(next(step for step in self.steps if step.kind == CANCEL)))
                 return
             self._start_deadline()
         self.spawn(self._run_input, self.context.copy())
@@ -238,10 +237,14 @@ class Execution(Journal):
             self._timer = self.worker.at(timeout.at, lambda: self.worker.receive(self, timeout))
 
     def overdue(self) -> Entry | None:
-        """What it ends with if its timeout has passed: that, or a cancel, which outranks it."""
+        """What it ends with if its timeout has passed."""
         timeout = self._timeout()
         if timeout is None or timeout.at > self.clock.now():
             return None
+        return self._cancel_or(timeout)
+
+    def _cancel_or(self, timeout: Entry) -> Entry:
+        """A cancel among the steps outranks a timeout."""
         return next((step for step in self.steps if step.kind == CANCEL and not step.name), timeout)
 
     # Waiting.

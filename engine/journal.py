@@ -57,7 +57,7 @@ class Journal(Scheduler):
 
     def deliver(self, step: Entry) -> None:
         """Records a step, which fixes its place in every race. The actions act on it in their turn."""
-        self.fresh.append(step)
+        self.record(step)
         self.steps.append(step)
         self.progressed = True
         self.schedule()
@@ -68,11 +68,9 @@ class Journal(Scheduler):
         self.tree.cancelling += count
 
     def schedule(self) -> None:
-        worker = self.worker
-        worker.touched[self] = None
         if not self.scheduled:
             self.scheduled = True
-            worker.runnable.append(self)
+            self.worker.runnable.append(self)
 
     def clear(self, answer: Entry) -> None:
         """A person says that a call in doubt did not run, or writes what it gave."""

@@ -9,8 +9,7 @@ from ..durable.records import OK, TALLY, WAIT, Entry, pack
 from ..durable.replay import outcome_of
 from . import checks
 from .errors import InvalidArgument
-from .operations import Operation
-from .waits import NONE
+from .waits import NONE, Verdict
 
 if TYPE_CHECKING:
     from .execution import Execution
@@ -46,7 +45,7 @@ def _checked(amounts: Mapping[str, int]) -> dict[str, int]:
     }
 
 
-class _RemoteTally(Operation):
+class _RemoteTally(Verdict):
     """A tally asked of the worker that has the top of the tree."""
 
     __slots__ = ("_request",)
@@ -63,7 +62,3 @@ class _RemoteTally(Operation):
             run.deliver(Entry(OK, self.op, run.clock.now(), earlier.data))
         elif unasked or self.spare():
             run.worker.send(run.tree.top, Entry(TALLY, self.op, run.clock.now(), self._request, text=run.id))
-
-    def settle(self, kind: int, data: bytes) -> None:
-        self.point = self.run.point()
-        super().settle(kind, data)

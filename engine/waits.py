@@ -16,7 +16,17 @@ if TYPE_CHECKING:
 NONE = codec.encode(None)
 
 
-class Sleep(Operation):
+class Verdict(Operation):
+    """It settles without an error and can still fail its run, so a retry may go back to just before it did."""
+
+    __slots__ = ()
+
+    def settle(self, kind: int, data: bytes) -> None:
+        self.point = self.run.point()
+        super().settle(kind, data)
+
+
+class Sleep(Verdict):
     __slots__ = ("deadline", "timer")
     lingers = False
 
@@ -35,10 +45,6 @@ class Sleep(Operation):
 
     def release(self) -> None:
         self.run.worker.timers.cancel(self.timer)
-
-    def settle(self, kind: int, data: bytes) -> None:
-        self.point = self.run.point()
-        super().settle(kind, data)
 
     def _fire(self) -> None:
         self.run.deliver(Entry(OK, self.op, max(self.run.clock.now(), self.deadline or 0.0), NONE))
